@@ -1,0 +1,138 @@
+//! The virtual clock that buckets run on.
+//!
+//! *Credit* is a fixed-point count of tokens that rises at the rate: `offset + time * slope`. A
+//! bucket's state is a credit, so no rate is rounded to whole nanoseconds, and a new rate only
+//! bends the line and leaves every key's state valid. Offset and slope share one atomic word.
+
+use super::{Moment, NEVER, Tuning};
+use crate::{Rate, rate::SECOND};
+
+/// The slope's fractional bits.
+const FRACTION: u32 = 58;
+/// About how many nanoseconds one unit of credit takes at the declared rate. At 1,000 times that
+/// rate, 64 bits still last eleven years.
+const GRAIN: u128 = 20;
+/// The most tokens a second, for the same reason.
+const FASTEST: u128 = 50_000_000_000;
+/// How many times faster or slower than declared a rate may be set.
+const RANGE: u128 = 1_000;
+/// The largest burst, cost or warm-up, in credit. It leaves room to add a few without overflow.
+pub(super) const LARGEST: u64 = 1 << 60;
+
+/// How one limit turns tokens into credit.
+pub(crate) struct Scale {
+    rate: Rate,
+    /// Credit a token.
+    pub(crate) token: u64,
+    /// The largest cost that can be represented.
+    pub(crate) most: u64,
+    slope: u64,
+}
+
+impl Scale {
+    pub(super) fn new(rate: Rate) -> Result<Self, String> {
+        let (tokens, nanos) = ratio(rate);
+        let token = nanos.checked_div(tokens * GRAIN).unwrap_or(1).max(1) as u64;
+        Ok(Self { rate, token, most: LARGEST / token, slope: slope(rate, token)? })
+    }
+
+    #[inline(always)]
+    pub(super) fn declared(&self) -> Tuning {
+        self.slope.into()
+    }
+
+    pub(super) fn retune(&self, rate: Rate, at: Moment) -> Result<Tuning, String> {
+        let per_nano = |rate| ratio(rate).0 as f64 / ratio(rate).1 as f64;
+        let (new, declared) = (per_nano(rate), per_nano(self.rate));
+        let range = RANGE as f64 * (1.0 + 1e-9);
+        if new != 0.0 && (new > declared * range || declared > new * range) {
+            return Err(format!("it must be 0 or within {RANGE} times the declared {}", self.rate));
+        }
+        let bent = Line { offset: 0, slope: slope(rate, self.token)? };
+        let offset = Line::new(at.tuning).credit(at.now).wrapping_sub(bent.credit(at.now));
+        Ok(u128::from(offset) << 64 | u128::from(bent.slope))
+    }
+
+    pub(super) fn count(&self, tuning: Tuning) -> f64 {
+        self.rate.count() * (Line::new(tuning).slope as f64 / self.slope.max(1) as f64)
+    }
+
+    /// The credit of `tokens`, saturating.
+    #[inline(always)]
+    pub(super) fn credit(&self, tokens: u64) -> u64 {
+        tokens.min(self.most) * self.token
+    }
+
+    /// The credit that `nanos` earn at the declared rate, if it is not too much.
+    pub(super) fn earned(&self, nanos: u64) -> Option<u64> {
+        let credit = (u128::from(nanos) * u128::from(self.slope)) >> FRACTION;
+        u64::try_from(credit).ok().filter(|credit| *credit <= LARGEST)
+    }
+}
+
+/// A rate as whole tokens in whole nanoseconds.
+fn ratio(rate: Rate) -> (u128, u128) {
+    (rate.numerator.into(), u128::from(rate.period) * u128::from(rate.scale))
+}
+
+/// Credit a nanosecond. Rounding up, by 2^-58 at most, means that a token due at an exact time is
+/// there at that time.
+fn slope(rate: Rate, token: u64) -> Result<u64, String> {
+    let (tokens, nanos) = ratio(rate);
+    if tokens * u128::from(SECOND) > nanos.saturating_mul(FASTEST) {
+        return Err(format!("no policy holds more than {FASTEST} a second; count larger units"));
+    }
+    // Long division, since the shifted dividend can pass 128 bits.
+    let credit = tokens * u128::from(token);
+    let (mut slope, mut rest) = (credit / nanos, credit % nanos);
+    for _ in 0..FRACTION {
+        (slope, rest) = (slope * 2 + rest * 2 / nanos, rest * 2 % nanos);
+    }
+    u64::try_from(slope + u128::from(rest > 0)).map_err(|_| "the rate is too high".into())
+}
+
+/// Credit as a function of time.
+#[derive(Clone, Copy)]
+pub(super) struct Line {
+    /// Wraps, since a steeper line starts below zero.
+    offset: u64,
+    slope: u64,
+}
+
+impl Line {
+    #[inline(always)]
+    pub(super) fn new(tuning: Tuning) -> Self {
+        Self { offset: (tuning >> 64) as u64, slope: tuning as u64 }
+    }
+
+    /// Whether the rate is zero, which refuses everything.
+    #[inline(always)]
+    pub(super) fn is_flat(self) -> bool {
+        self.slope == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn credit(self, time: u64) -> u64 {
+        self.offset.wrapping_add((self.exact(time) >> FRACTION) as u64)
+    }
+
+    /// Nanoseconds from `now` until the credit reaches `target`.
+    #[inline]
+    pub(super) fn until(self, now: u64, target: u64) -> u64 {
+        match target.saturating_sub(self.credit(now)) {
+            0 => 0,
+            _ if self.is_flat() => NEVER,
+            missing => {
+                let earned = self.exact(now) % (1 << FRACTION);
+                let nanos =
+                    ((u128::from(missing) << FRACTION) - earned).div_ceil(self.slope.into());
+                nanos.try_into().unwrap_or(NEVER)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn exact(self, time: u64) -> u128 {
+        u128::from(time) * u128::from(self.slope)
+    }
+}

@@ -1,0 +1,99 @@
+//! The leaky bucket: each call pushes the next turn back by its cost.
+
+use super::{
+    Algorithm, Balance, Cell, Moment, NEVER, Receipt, Tuning,
+    credit::{Line, Scale},
+    pace::{self, Turn},
+};
+use crate::{Rate, policy, sync::AtomicU64};
+
+pub(crate) struct LeakyBucket {
+    pub(crate) scale: Scale,
+    capacity: Option<u64>,
+    /// The largest cost that can ever fit.
+    pub(crate) most: u64,
+}
+
+impl LeakyBucket {
+    pub(super) fn new(policy: policy::LeakyBucket) -> Result<Self, String> {
+        let scale = Scale::new(policy.rate)?;
+        let most = policy.capacity.unwrap_or(scale.most);
+        if !(1..=scale.most).contains(&most) {
+            return Err(format!("at this rate, capacity must be from 1 to {}", scale.most));
+        }
+        Ok(Self { scale, capacity: policy.capacity, most })
+    }
+}
+
+impl Algorithm for LeakyBucket {
+    type View = Turn;
+
+    #[inline(always)]
+    fn declared(&self) -> Tuning {
+        self.scale.declared()
+    }
+
+    fn retune(&self, rate: Rate, at: Moment) -> Result<Tuning, String> {
+        self.scale.retune(rate, at)
+    }
+
+    fn count(&self, tuning: Tuning) -> f64 {
+        self.scale.count(tuning)
+    }
+
+    #[inline(always)]
+    fn view(&self, state: u64, _: &[AtomicU64], at: Moment) -> Turn {
+        Turn::new(state, at)
+    }
+
+    #[inline(always)]
+    fn fits(&self, turn: &Turn, cost: u64) -> bool {
+        cost <= self.most && turn.has_come()
+    }
+
+    #[inline(always)]
+    fn charge(&self, turn: &Turn, cost: u64) -> u64 {
+        turn.start.saturating_add(self.scale.credit(cost))
+    }
+
+    fn wait(&self, turn: &Turn, _: &[AtomicU64], cost: u64) -> u64 {
+        if cost > self.most { NEVER } else { turn.wait() }
+    }
+
+    fn balance(&self, turn: &Turn, spent: u64) -> Balance {
+        let free = self.charge(turn, spent);
+        let paced = turn.balance(free);
+        let Some(limit) = self.capacity else { return paced };
+        let queued = free.saturating_sub(turn.line.credit(turn.now)) / self.scale.token;
+        let remaining = if turn.line.is_flat() { 0 } else { limit.saturating_sub(queued) };
+        Balance { limit, remaining, ..paced }
+    }
+
+    fn crowded(&self, turn: &Turn, cost: u64) -> u64 {
+        let Some(ahead) = self.capacity.and_then(|capacity| capacity.checked_sub(cost)) else {
+            return 0;
+        };
+        // The most that may be queued and still round down to `ahead` tokens.
+        let most_queued = self.scale.credit(ahead + 1) - 1;
+        turn.line.until(turn.now, turn.free.saturating_sub(most_queued))
+    }
+
+    fn is_idle(&self, state: u64, at: Moment) -> bool {
+        state <= Line::new(at.tuning).credit(at.now)
+    }
+
+    fn receipt(&self, turn: &Turn, cost: u64) -> Receipt {
+        [self.charge(turn, cost), 0]
+    }
+
+    fn refund(
+        &self,
+        cell: &impl Cell,
+        [end, _]: Receipt,
+        _: u64,
+        surplus: u64,
+        _: impl Fn() -> Moment,
+    ) {
+        pace::shorten(cell, end, self.scale.credit(surplus));
+    }
+}

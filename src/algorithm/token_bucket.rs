@@ -1,0 +1,117 @@
+//! The token bucket. Its state is the credit at which the bucket is full again.
+
+use super::{
+    Algorithm, Balance, Cell, Moment, NEVER, Receipt, Tuning,
+    credit::{Line, Scale},
+};
+use crate::{Rate, policy, sync::AtomicU64};
+
+pub(crate) struct TokenBucket {
+    pub(crate) scale: Scale,
+    pub(crate) burst: u64,
+    /// The burst in credit.
+    depth: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct View {
+    line: Line,
+    now: u64,
+    credit: u64,
+    /// When the bucket is full, and no earlier than `credit`.
+    full: u64,
+}
+
+impl TokenBucket {
+    pub(super) fn new(policy: policy::TokenBucket) -> Result<Self, String> {
+        let (scale, burst) = (Scale::new(policy.rate)?, policy.burst);
+        if burst > scale.most || burst == 0 && policy.rate.numerator > 0 {
+            return Err(format!("at this rate, burst must be from 1 to {}", scale.most));
+        }
+        Ok(Self { depth: scale.credit(burst), scale, burst })
+    }
+
+    #[inline(always)]
+    fn can_ever_fit(&self, view: &View, cost: u64) -> bool {
+        cost <= self.burst && !view.line.is_flat()
+    }
+}
+
+impl Algorithm for TokenBucket {
+    type View = View;
+
+    #[inline(always)]
+    fn declared(&self) -> Tuning {
+        self.scale.declared()
+    }
+
+    fn retune(&self, rate: Rate, at: Moment) -> Result<Tuning, String> {
+        self.scale.retune(rate, at)
+    }
+
+    fn count(&self, tuning: Tuning) -> f64 {
+        self.scale.count(tuning)
+    }
+
+    #[inline(always)]
+    fn view(&self, state: u64, _: &[AtomicU64], at: Moment) -> View {
+        let line = Line::new(at.tuning);
+        let credit = line.credit(at.dated.max(at.now));
+        View { line, now: at.now, credit, full: state.max(credit) }
+    }
+
+    #[inline(always)]
+    fn fits(&self, view: &View, cost: u64) -> bool {
+        self.can_ever_fit(view, cost)
+            && view.full - view.credit <= self.depth - self.scale.credit(cost)
+    }
+
+    #[inline(always)]
+    fn charge(&self, view: &View, cost: u64) -> u64 {
+        view.full.saturating_add(self.scale.credit(cost))
+    }
+
+    fn wait(&self, view: &View, _: &[AtomicU64], cost: u64) -> u64 {
+        if !self.can_ever_fit(view, cost) {
+            return NEVER;
+        }
+        view.line.until(view.now, self.charge(view, cost).saturating_sub(self.depth))
+    }
+
+    #[inline]
+    fn balance(&self, view: &View, spent: u64) -> Balance {
+        let full = self.charge(view, spent);
+        let left =
+            if view.line.is_flat() { 0 } else { self.depth.saturating_sub(full - view.credit) };
+        Balance {
+            limit: self.burst,
+            remaining: left / self.scale.token,
+            reset_after: view.line.until(view.now, full),
+        }
+    }
+
+    fn is_idle(&self, state: u64, at: Moment) -> bool {
+        state <= Line::new(at.tuning).credit(at.now)
+    }
+
+    fn receipt(&self, view: &View, _: u64) -> Receipt {
+        [view.credit, 1]
+    }
+
+    /// What has refilled since the admission is not given back: had the surplus never been taken,
+    /// the bucket might have been full meanwhile and let that much spill.
+    fn refund(
+        &self,
+        cell: &impl Cell,
+        [then, _]: Receipt,
+        _: u64,
+        surplus: u64,
+        clock: impl Fn() -> Moment,
+    ) {
+        cell.update(|full| {
+            let at = clock();
+            let refilled = Line::new(at.tuning).credit(at.dated).saturating_sub(then);
+            Some(full.saturating_sub(self.scale.credit(surplus).saturating_sub(refilled)))
+        });
+    }
+}

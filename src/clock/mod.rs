@@ -1,0 +1,54 @@
+//! Time, in nanoseconds since the machine started.
+
+mod cycles;
+mod manual;
+mod os;
+
+use std::time::{Duration, SystemTime};
+
+pub use manual::ManualClock;
+
+/// Where a limiter reads the time. No clock runs backwards or follows steps of the wall clock.
+#[derive(Clone, Debug)]
+pub(crate) enum Clock {
+    System,
+    Manual(ManualClock),
+}
+
+impl Clock {
+    pub(crate) fn new(manual: Option<ManualClock>) -> Self {
+        manual.map_or_else(
+            || {
+                cycles::enable_if_trustworthy();
+                Self::System
+            },
+            Self::Manual,
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn now(&self) -> u64 {
+        match self {
+            Self::System => cycles::now(),
+            Self::Manual(clock) => clock.nanos(),
+        }
+    }
+
+    /// The Unix time, in nanoseconds, at which this clock read zero. A store asks once, when it is
+    /// created, and only to align fixed windows.
+    pub(crate) fn epoch(&self) -> u64 {
+        match self {
+            Self::System => {
+                // Reading our clock second makes windows turn a moment late, never early.
+                let wall = SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos);
+                wall.saturating_sub(os::now())
+            }
+            Self::Manual(_) => 0,
+        }
+    }
+}
+
+/// A duration in nanoseconds, saturating at 584 years.
+pub(crate) fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}

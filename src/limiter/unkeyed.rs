@@ -1,0 +1,119 @@
+use std::time::Duration;
+
+use super::{Cost, Decision, KeyedLimiter};
+use crate::{IntoPolicies, Policy, Rate, Result, Stats};
+
+pub(super) const NO_KEY: Option<&str> = None;
+
+/// One budget for all callers. Clones share it. Its verbs are those of [`KeyedLimiter`].
+///
+/// ```
+/// use tidegate::{Limiter, TokenBucket};
+///
+/// let limiter = Limiter::new(TokenBucket::new("10/s".parse()?).burst(20))?;
+/// if limiter.allow() {
+///     // Do the work.
+/// }
+/// limiter.acquire(None)?; // Or wait for a turn.
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Limiter(pub(crate) KeyedLimiter);
+
+impl Limiter {
+    /// A limiter in this process's memory. See [`Self::builder`] for the other stores.
+    pub fn new(policy: impl IntoPolicies) -> Result<Self> {
+        Self::builder(policy).build()
+    }
+
+    /// Spends one permit if there is one. This is the fastest verb.
+    #[inline]
+    #[must_use]
+    pub fn allow(&self) -> bool {
+        self.0.allow(NO_KEY)
+    }
+
+    /// Spends `cost` if all of it is there.
+    #[inline]
+    #[must_use]
+    pub fn allow_n(&self, cost: impl Cost) -> bool {
+        self.0.allow_n(NO_KEY, cost)
+    }
+
+    /// Like [`Self::allow`], with the details.
+    pub fn check(&self) -> Decision {
+        self.0.check(NO_KEY)
+    }
+
+    /// Like [`Self::allow_n`], with the details.
+    pub fn check_n(&self, cost: impl Cost) -> Decision {
+        self.0.check_n(NO_KEY, cost)
+    }
+
+    /// Whether one permit is there. It spends nothing.
+    pub fn peek(&self) -> Decision {
+        self.0.peek(NO_KEY)
+    }
+
+    /// Whether `cost` is there. It spends nothing.
+    pub fn peek_n(&self, cost: impl Cost) -> Decision {
+        self.0.peek_n(NO_KEY, cost)
+    }
+
+    /// Blocks until it has spent one permit. See [`KeyedLimiter::acquire`].
+    pub fn acquire(&self, timeout: Option<Duration>) -> Result<Decision> {
+        self.0.acquire(NO_KEY, timeout)
+    }
+
+    /// Blocks until it has spent `cost`.
+    pub fn acquire_n(&self, cost: impl Cost, timeout: Option<Duration>) -> Result<Decision> {
+        self.0.acquire_n(NO_KEY, cost, timeout)
+    }
+
+    /// Books a turn. See [`KeyedLimiter::reserve`].
+    pub fn reserve(&self, timeout: Option<Duration>) -> Result<Decision> {
+        self.0.reserve(NO_KEY, timeout)
+    }
+
+    /// Books a turn for `cost`.
+    pub fn reserve_n(&self, cost: impl Cost, timeout: Option<Duration>) -> Result<Decision> {
+        self.0.reserve_n(NO_KEY, cost, timeout)
+    }
+
+    /// Forgets what was spent, and ends a pause.
+    pub fn reset(&self) -> Result<()> {
+        self.0.reset_all()
+    }
+
+    /// Admits nothing for this long. Overlapping pauses end at the latest.
+    pub fn pause(&self, duration: Duration) -> Result<()> {
+        self.0.pause_all(duration)
+    }
+
+    /// Changes the rate. See [`KeyedLimiter::set_rate`].
+    pub fn set_rate(&self, rates: &[Rate]) -> Result<()> {
+        self.0.set_rate(rates)
+    }
+
+    /// The rates in force, each over its declared period.
+    pub fn rates(&self) -> Result<Vec<Rate>> {
+        self.0.rates()
+    }
+
+    /// The declared policies.
+    pub fn policies(&self) -> &[Policy] {
+        self.0.policies()
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> Result<Stats> {
+        self.0.stats()
+    }
+}
+
+/// The same limiter, on which the key `None` is this budget.
+impl From<Limiter> for KeyedLimiter {
+    fn from(limiter: Limiter) -> Self {
+        limiter.0
+    }
+}

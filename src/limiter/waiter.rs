@@ -1,0 +1,252 @@
+//! One wait, as a state machine that threads, tokio and asyncio all drive.
+//!
+//! A waiter books nothing ahead. It takes its permits at the moment it is released, so the promise
+//! holds for release times, and giving up costs nothing.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{Ordering::SeqCst, fence},
+    },
+    task::{Wake, Waker},
+    thread::{self, Thread, ThreadId},
+    time::Duration,
+};
+
+use super::{
+    Core, Cost, Decision,
+    lines::{Lines, Place, Position, STALL},
+};
+use crate::{
+    Policy, Result,
+    algorithm::NEVER,
+    clock::{Clock, nanos},
+    store::{Event, KeyId, Mode, Outcome, PerLimit},
+};
+
+/// The longest sleep of the first in line. Other processes cannot wake it when they refund, reset
+/// or change the rate, and timers may stop during suspend.
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+
+#[allow(clippy::large_enum_variant, reason = "a box would allocate for every admission")]
+pub(crate) enum Step {
+    /// Admitted or refused. The waiter has left its line.
+    Done(Decision),
+    /// Poll again when woken or, at the latest, after this long.
+    Sleep(Option<Duration>),
+}
+
+/// Dropping it leaves the line.
+pub(crate) struct Waiter {
+    core: Arc<Core>,
+    key: KeyId,
+    costs: PerLimit<u64>,
+    started: u64,
+    deadline: u64,
+    driver: Option<ThreadId>,
+    ticket: Option<u64>,
+    /// When the store said to come back, if this waiter has had to wait.
+    due: Option<u64>,
+}
+
+impl Core {
+    /// Takes the permits if no waiter is ahead, which is all that most waits need. `None` means
+    /// that one is. The caller counts the outcome.
+    #[inline]
+    pub(crate) fn take_in_turn(&self, key: KeyId, costs: &[u64]) -> Result<Option<Outcome>> {
+        let lines = self.lines.get();
+        if lines.is_some_and(|lines| lines.has_waiters(key)) && costs.iter().any(|cost| *cost > 0) {
+            return Ok(None);
+        }
+        let lateness = lines.map_or(0, |lines| lines.lateness(key, || self.clock.now()));
+        self.store().decide(key, costs, Mode::Take { lateness }).map(Some)
+    }
+}
+
+impl Waiter {
+    pub(crate) fn new(
+        core: &Arc<Core>,
+        key: KeyId,
+        cost: impl Cost,
+        timeout: Option<Duration>,
+    ) -> Result<Self> {
+        let (costs, started) = (core.costs(cost)?, core.clock.now());
+        let deadline = started.saturating_add(timeout.map_or(NEVER, nanos));
+        Ok(Self {
+            core: core.clone(),
+            key,
+            costs,
+            started,
+            deadline,
+            driver: None,
+            ticket: None,
+            due: None,
+        })
+    }
+
+    /// Marks the waiter as one of many that the current thread's event loop runs.
+    #[allow(dead_code)]
+    pub(crate) fn on_event_loop(mut self) -> Self {
+        self.driver = Some(thread::current().id());
+        self
+    }
+
+    /// Waits on this thread.
+    pub(crate) fn block(mut self) -> Result<Decision> {
+        struct Unpark(Thread);
+        impl Wake for Unpark {
+            fn wake(self: Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+        loop {
+            match self.poll(|| Arc::new(Unpark(thread::current())).into())? {
+                Step::Done(decision) => return Ok(decision),
+                Step::Sleep(Some(duration)) => thread::park_timeout(duration),
+                Step::Sleep(None) => thread::park(),
+            }
+        }
+    }
+
+    /// Makes what progress it can. It never sleeps, but on a remote store it blocks on the network.
+    pub(crate) fn poll(&mut self, waker: impl Fn() -> Waker) -> Result<Step> {
+        let step = self.advance(waker);
+        if !matches!(step, Ok(Step::Sleep(_))) {
+            self.leave();
+            let allowed = matches!(&step, Ok(Step::Done(decision)) if decision.allowed());
+            self.core.store().record(Event::Decided { allowed });
+            if allowed && self.due.is_some() {
+                let nanos = self.core.clock.now().saturating_sub(self.started);
+                self.core.store().record(Event::Waited { nanos });
+            }
+        }
+        step
+    }
+
+    fn advance(&mut self, waker: impl Fn() -> Waker) -> Result<Step> {
+        if self.ticket.is_none()
+            && let Some(outcome) = self.core.take_in_turn(self.key, &self.costs)?
+            && (outcome.wait() == 0 || self.is_hopeless(&outcome) || self.is_crowded(&outcome, &[]))
+        {
+            return Ok(self.done(outcome));
+        }
+        let core = self.core.clone();
+        let lines = core.lines.get_or_init(Lines::default);
+        loop {
+            let place = Place { costs: self.costs.clone(), waker: waker(), driver: self.driver };
+            if let Position::Behind { ahead, watches } =
+                lines.stand(self.key, &mut self.ticket, place)
+            {
+                return self.wait_behind(ahead, watches);
+            }
+            // With the fence in `Lines::wake`, so that no refund or new rate goes unnoticed.
+            fence(SeqCst);
+            let now = core.clock.now();
+            if self.due.is_some_and(|due| due < now) {
+                lines.woke_late(self.key, now);
+            }
+            let mode = Mode::Take { lateness: lines.lateness(self.key, || now) };
+            let outcome = core.store().decide(self.key, &self.costs, mode)?;
+            if outcome.wait() == 0 || self.is_hopeless(&outcome) {
+                return Ok(self.done(outcome));
+            }
+            let due = *self.due.insert(now.saturating_add(outcome.wait()));
+            if let Clock::Manual(clock) = &core.clock {
+                clock.advance_to(Duration::from_nanos(due));
+                continue;
+            }
+            let sleep = Duration::from_nanos(outcome.wait()).min(LONGEST_SLEEP);
+            lines.expect(self.key, sleep);
+            return Ok(Step::Sleep(Some(sleep)));
+        }
+    }
+
+    fn wait_behind(&mut self, ahead: Option<PerLimit<u64>>, watches: bool) -> Result<Step> {
+        let left = self.deadline.saturating_sub(self.core.clock.now());
+        if ahead.is_some() || left == 0 {
+            let ahead = ahead.unwrap_or_default();
+            let mut outcome = self.forecast(&ahead)?;
+            if left == 0 || self.is_hopeless(&outcome) || self.is_crowded(&outcome, &ahead) {
+                // The permits may be there, but they are for those ahead.
+                outcome.readings[0].wait = outcome.readings[0].wait.max(1);
+                return Ok(self.done(outcome));
+            }
+        }
+        self.due.get_or_insert(NEVER);
+        let timeout = (self.deadline != NEVER).then(|| Duration::from_nanos(left));
+        Ok(Step::Sleep(timeout.into_iter().chain(watches.then_some(STALL)).min()))
+    }
+
+    /// A peek whose waits are the least that this waiter's can be, once those ahead are served.
+    fn forecast(&self, ahead: &[u64]) -> Result<Outcome> {
+        let (store, policies) = (self.core.store(), &self.core.policies);
+        let counts = store.counts()?;
+        let limits = (0..policies.len()).map(|at| {
+            split(policies[at], counts[at], ahead.get(at).copied().unwrap_or(0), self.costs[at])
+        });
+        let (first, rest): (PerLimit<u64>, PerLimit<u64>) = limits.unzip();
+        let mut outcome = store.decide(self.key, &first, Mode::Peek)?;
+        for ((reading, mut rest), policy) in outcome.readings.iter_mut().zip(rest).zip(policies) {
+            if reading.wait == 0 && matches!(policy, Policy::FixedWindow(_)) && rest > 0 {
+                // The first lap ends with the present window.
+                rest =
+                    rest.saturating_sub(policy.rate().period).saturating_add(reading.reset_after);
+            }
+            reading.wait = reading.wait.saturating_add(rest);
+        }
+        Ok(outcome)
+    }
+
+    fn is_hopeless(&self, outcome: &Outcome) -> bool {
+        let wait = outcome.wait();
+        wait == NEVER || wait > 0 && self.core.clock.now().saturating_add(wait) > self.deadline
+    }
+
+    /// Whether joining would pass a leaky bucket's capacity.
+    fn is_crowded(&self, outcome: &Outcome, ahead: &[u64]) -> bool {
+        self.core.policies.iter().zip(&outcome.readings).enumerate().any(
+            |(at, (policy, reading))| {
+                let queued = ahead
+                    .get(at)
+                    .map_or(self.costs[at], |ahead| ahead.saturating_add(self.costs[at]));
+                policy.capacity().is_some() && self.costs[at] > 0 && queued > reading.remaining
+            },
+        )
+    }
+
+    fn done(&self, outcome: Outcome) -> Step {
+        Step::Done(Decision::new(outcome, Some((&self.core, self.key))))
+    }
+
+    fn leave(&mut self) {
+        if let (Some(ticket), Some(lines)) = (self.ticket.take(), self.core.lines.get()) {
+            lines.leave(self.key, ticket);
+        }
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+/// Splits the wait for `cost` behind `ahead` into a cost to ask the store about, and the
+/// nanoseconds that the rest takes at `count` permits a period.
+fn split(policy: Policy, count: f64, ahead: u64, cost: u64) -> (u64, u64) {
+    let period = policy.rate().period;
+    let at_rate = |permits: u64| (permits as f64 * period as f64 / count) as u64;
+    let total = ahead.saturating_add(cost);
+    match policy {
+        Policy::TokenBucket(bucket) if (1..=bucket.burst).contains(&cost) => {
+            (total.min(bucket.burst), at_rate(total.saturating_sub(bucket.burst)))
+        }
+        Policy::LeakyBucket(_) | Policy::WarmUp(_) if cost > 0 => (cost, at_rate(ahead)),
+        _ if policy.is_window() && (1..=count as u64).contains(&cost) => {
+            let (laps, rest) = ((total - 1) / count as u64, (total - 1) % count as u64 + 1);
+            (rest, laps.saturating_mul(period))
+        }
+        // It is free, or can never fit, whoever is ahead.
+        _ => (cost, 0),
+    }
+}

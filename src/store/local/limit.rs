@@ -1,0 +1,169 @@
+//! One limit of a stack: its algorithm, its rate, and the cells of all its keys.
+
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+
+use super::{
+    cell::{Solo, Tag},
+    levels::{Levels, Root},
+    memory::{Carver, Mapped, Memory},
+    request::{Report, Request},
+    table::Table,
+};
+use crate::{
+    Rate,
+    algorithm::{Algorithm, AnyAlgorithm, Cell, Moment, Tuning, with_algorithm},
+    clock::Clock,
+    store::Reading,
+    sync::{AtomicU64, AtomicU128, Mappable, Ordering::*},
+};
+
+/// The tag that stands for calls with no key.
+pub(super) const NO_KEY: Tag = Tag::UNUSED;
+
+#[derive(Default)]
+#[repr(C)]
+struct Head {
+    /// The tuning in force, xor the declared one, so that zeroed memory means as declared. Its
+    /// `Acquire` and `AcqRel` keep a reader's clock from being earlier than the writer's.
+    tuning: AtomicU128,
+    solo: CachePadded<AtomicU64>,
+}
+
+// SAFETY: atomic integers and padding.
+unsafe impl Mappable for Head {}
+
+/// A limit's place in its limiter's block.
+pub(super) struct Place {
+    head: Mapped<Head>,
+    solo_words: Mapped<[AtomicU64]>,
+    root: Root,
+}
+
+impl Place {
+    pub(super) fn carve(carver: &mut Carver, algorithm: &AnyAlgorithm) -> Self {
+        let words = with_algorithm!(algorithm, it => it.words());
+        Self {
+            head: carver.one(),
+            solo_words: carver.slice(words),
+            root: Root::carve(carver, words),
+        }
+    }
+}
+
+pub(super) struct Limit {
+    pub(super) algorithm: AnyAlgorithm,
+    head: Mapped<Head>,
+    solo_words: Mapped<[AtomicU64]>,
+    table: Table,
+}
+
+impl Limit {
+    pub(super) fn new(
+        algorithm: AnyAlgorithm,
+        place: Place,
+        share: f64,
+        memory: Arc<dyn Memory>,
+    ) -> Self {
+        let Place { head, solo_words, root } = place;
+        Self { algorithm, head, solo_words, table: Table::new(Levels::new(root, share, memory)) }
+    }
+
+    #[inline(always)]
+    fn solo(&self) -> Solo<'_> {
+        Solo { state: &self.head.solo, words: &self.solo_words }
+    }
+
+    #[inline(always)]
+    pub(super) fn decide<A: Algorithm, R: Report>(
+        &self,
+        key: Tag,
+        request: &Request<'_, A, impl Fn() -> Moment>,
+        overflowed: impl FnOnce(),
+    ) -> R {
+        if key == NO_KEY {
+            request.run(&self.solo()).expect("the solo cell never passes to a key").0
+        } else {
+            self.table.decide(key, request, overflowed)
+        }
+    }
+
+    /// The time, and the rate that was in force at that time. An old rate taken with a later time
+    /// could date a charge far in the future.
+    #[inline(never)]
+    pub(super) fn moment(&self, declared: Tuning, clock: &Clock) -> Moment {
+        loop {
+            let tuning = self.head.tuning.load(Acquire);
+            let now = clock.now();
+            if self.head.tuning.load(Acquire) == tuning {
+                return Moment { now, dated: now, tuning: tuning ^ declared };
+            }
+        }
+    }
+
+    /// Changes the rate or, if not `commit`, only checks that it could.
+    pub(super) fn set_rate(&self, rate: Rate, clock: &Clock, commit: bool) -> Result<(), String> {
+        with_algorithm!(&self.algorithm, algorithm => loop {
+            let declared = algorithm.declared();
+            let at = self.moment(declared, clock);
+            let (old, new) = (at.tuning ^ declared, algorithm.retune(rate, at)? ^ declared);
+            if !commit || self.head.tuning.compare_exchange(old, new, AcqRel, Acquire).is_ok() {
+                return Ok(());
+            }
+        })
+    }
+
+    pub(super) fn count(&self) -> f64 {
+        with_algorithm!(&self.algorithm, it => it.count(self.head.tuning.load(Acquire) ^ it.declared()))
+    }
+
+    /// Gives back `surplus` of an admission. `booked` gives the time of the latest booked turn.
+    pub(super) fn refund(
+        &self,
+        key: Tag,
+        of: &Reading,
+        surplus: u64,
+        clock: &Clock,
+        booked: impl Fn() -> u64,
+    ) {
+        if of.receipt == [0; 2] {
+            return;
+        }
+        with_algorithm!(&self.algorithm, algorithm => {
+            let clock = || {
+                let at = self.moment(algorithm.declared(), clock);
+                Moment { dated: booked().max(at.now), ..at }
+            };
+            if key == NO_KEY {
+                algorithm.refund(&self.solo(), of.receipt, of.cost, surplus, clock);
+            } else if let Some(cell) = self.table.find(key) {
+                algorithm.refund(&cell, of.receipt, of.cost, surplus, clock);
+            }
+        });
+    }
+
+    pub(super) fn reset(&self, key: Option<Tag>) {
+        with_algorithm!(&self.algorithm, algorithm => {
+            if key.is_none_or(|key| key == NO_KEY) {
+                algorithm.reset(&self.solo());
+            }
+            reset(&self.table, algorithm, key);
+        });
+    }
+}
+
+/// Resets one key of a table, or all. A key with no slot is left alone: its overflow cell holds
+/// other keys' debts too.
+pub(super) fn reset(table: &Table, algorithm: &impl Algorithm, key: Option<Tag>) {
+    let reset = |cell: super::cell::Tenancy<'_>| {
+        if cell.load().is_some_and(|state| state != 0) {
+            algorithm.reset(&cell);
+        }
+    };
+    match key {
+        None => table.cells().for_each(reset),
+        Some(NO_KEY) => {}
+        Some(key) => table.find(key).into_iter().for_each(reset),
+    }
+}

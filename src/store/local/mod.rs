@@ -1,0 +1,264 @@
+//! The lock-free store, which runs the same in a private mapping and in a shared file.
+
+mod cell;
+mod control;
+mod counters;
+mod levels;
+mod limit;
+pub(crate) mod memory;
+pub(crate) mod private;
+mod request;
+mod stack;
+mod table;
+
+use std::sync::{Arc, atomic::AtomicBool};
+
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
+
+pub(crate) use self::private::Private;
+use self::{
+    cell::Tag,
+    control::{Control, Used},
+    levels::{Levels, Root},
+    limit::{Limit, Place},
+    memory::{Carver, Mapped, Memory, PAGE},
+    request::{Action, Report, Request},
+    table::Table,
+};
+use super::{Event, KeyId, Mode, Outcome, PerLimit, Stats, Store};
+use crate::{
+    Error, Policy, Rate, Result,
+    algorithm::{Algorithm, AnyAlgorithm, Moment, gate::Gate, with_algorithm},
+    clock::Clock,
+    error::invalid,
+    sync::Ordering::Relaxed,
+};
+
+/// The part of a limiter's memory that is for the pauses of single keys.
+const PAUSES_SHARE: f64 = 1.0 / 32.0;
+
+pub(crate) struct Local {
+    limits: Box<[Limit]>,
+    control: Mapped<Control>,
+    clock: Clock,
+    shared: bool,
+    secrets: RapidSecrets,
+    /// The keys that are paused. It also keeps the memory alive for `control`.
+    pauses: Table,
+    /// For the warning about overflow, which is given once.
+    label: String,
+    warned: AtomicBool,
+}
+
+impl Local {
+    pub(crate) fn open(
+        memory: Arc<dyn Memory>,
+        name: &str,
+        policies: &[Policy],
+        clock: &Clock,
+    ) -> Result<Self> {
+        let epoch = if matches!(clock, Clock::System) { memory.epoch() } else { 0 };
+        let algorithms = policies.iter().map(|policy| AnyAlgorithm::new(*policy, epoch));
+        let algorithms = algorithms.collect::<Result<Vec<_>>>()?;
+        let lay_out = |carver: &mut Carver| {
+            let (control, pauses) = (carver.one::<Control>(), Root::carve(carver, 0));
+            let places: Vec<_> = algorithms.iter().map(|it| Place::carve(carver, it)).collect();
+            (control, pauses, places)
+        };
+        // SAFETY: the layout is dropped unread.
+        let bytes = unsafe { Carver::measure(|carver| drop(lay_out(carver))) };
+        let offset = memory.block(name, policies, bytes)?;
+        let start = memory.resolve(offset, bytes).filter(|_| offset.is_multiple_of(PAGE));
+        let start = start
+            .ok_or_else(|| Error::Store(format!("the store's record of {name:?} is corrupt")))?;
+        let shared = memory.is_shared();
+        // SAFETY: resolved for the bytes that this layout takes, and every table holds the memory.
+        let (control, pauses, places) = lay_out(&mut unsafe { Carver::new(start, !shared) });
+
+        let share = (1.0 - PAUSES_SHARE) / policies.len() as f64;
+        let limits = algorithms.into_iter().zip(places);
+        let [seed, secrets @ ..] = memory.seed();
+        Ok(Self {
+            limits: limits
+                .map(|(it, place)| Limit::new(it, place, share, memory.clone()))
+                .collect(),
+            control,
+            clock: clock.clone(),
+            shared,
+            secrets: RapidSecrets { seed, secrets },
+            pauses: Table::new(Levels::new(pauses, PAUSES_SHARE, memory)),
+            label: if name.is_empty() { policies[0].to_string() } else { format!("{name:?}") },
+            warned: AtomicBool::new(false),
+        })
+    }
+
+    /// A key's digest. The hash is part of the shared-memory format.
+    #[inline(always)]
+    pub(crate) fn digest(&self, key: Option<&[u8]>) -> KeyId {
+        key.map_or(KeyId::NONE, |key| {
+            KeyId(Tag::live(rapidhash_v3_nano_inline::<true, false>(key, &self.secrets)).0.into())
+        })
+    }
+
+    /// Decides and counts, with none of the detail of [`Store::decide`].
+    #[inline(always)]
+    pub(crate) fn allow(&self, key: KeyId, cost: u64) -> bool {
+        let allowed = match &*self.limits {
+            [limit] if !self.control.has(Used::Pause) => {
+                self.ask(limit, tag(key), cost, Action::Take, |now| now)
+            }
+            _ => self.allow_stacked(tag(key), cost),
+        };
+        self.control.counters.decided(allowed, self.shared);
+        allowed
+    }
+
+    /// Puts one request to one limit. `date` turns the time into the one that a charge counts from.
+    #[inline(always)]
+    fn ask<R: Report>(
+        &self,
+        limit: &Limit,
+        key: Tag,
+        cost: u64,
+        action: Action,
+        date: impl Fn(u64) -> u64,
+    ) -> R {
+        with_algorithm!(&limit.algorithm, algorithm => {
+            let clock = || {
+                // The flag is read after the clock, so a time from after a change sees the change.
+                let now = self.clock.now();
+                if self.control.has(Used::SetRate) {
+                    let at = limit.moment(algorithm.declared(), &self.clock);
+                    return Moment { dated: date(at.now), ..at };
+                }
+                Moment { now, dated: date(now), tuning: algorithm.declared() }
+            };
+            limit.decide(key, &Request { algorithm, cost, action, clock }, || self.overflowed())
+        })
+    }
+
+    #[cold]
+    fn overflowed(&self) {
+        self.record(Event::Overflowed);
+        // `Relaxed`: it guards no data.
+        if !self.warned.load(Relaxed) && !self.warned.swap(true, Relaxed) {
+            log::warn!(
+                target: "tidegate",
+                "the limit {} has no memory for more keys, so new keys share budgets and may be \
+                 refused early; raise max_memory, or make room for the store",
+                self.label
+            );
+        }
+    }
+
+    /// Asks the table of paused keys. `until` is the time to extend a pause to, if forced.
+    fn ask_gate<R: Report>(&self, key: Tag, until: u64, action: Action) -> R {
+        let clock = || {
+            let now = self.clock.now();
+            Moment { now, dated: now, tuning: 0 }
+        };
+        self.pauses.decide(key, &Request { algorithm: &Gate, cost: until, action, clock }, || {
+            self.overflowed()
+        })
+    }
+
+    /// The time until which this key is paused, if that is still to come.
+    #[inline]
+    fn paused_until(&self, key: Tag) -> Option<u64> {
+        if !self.control.has(Used::Pause) {
+            return None;
+        }
+        let (now, mut until) = (self.clock.now(), self.control.paused.load(Relaxed));
+        if now < self.control.keys_paused.load(Relaxed) {
+            // Calls with no key have the same pause table, under a tag that stands for them.
+            let gate: request::Quote = self.ask_gate(Tag::live(key.0), 1, Action::Peek);
+            if gate.reading.wait > 0 {
+                until = until.max(gate.now + gate.reading.wait);
+            }
+        }
+        (until > now).then_some(until)
+    }
+}
+
+#[inline(always)]
+fn tag(key: KeyId) -> Tag {
+    Tag(key.0 as u64)
+}
+
+impl Store for Local {
+    fn identify(&self, key: &[u8]) -> KeyId {
+        self.digest(Some(key))
+    }
+
+    #[inline]
+    fn decide(&self, key: KeyId, costs: &[u64], mode: Mode) -> Result<Outcome> {
+        Ok(self.decide_stack(tag(key), costs, mode))
+    }
+
+    fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()> {
+        for ((limit, reading), &cost) in self.limits.iter().zip(&admission.readings).zip(costs) {
+            if cost > reading.cost {
+                self.ask::<bool>(limit, tag(key), cost - reading.cost, Action::Force, |now| now);
+            } else if cost < reading.cost {
+                self.refund(limit, tag(key), reading, reading.cost - cost, admission.generation);
+            }
+        }
+        Ok(())
+    }
+
+    fn reset(&self, key: Option<KeyId>) -> Result<()> {
+        let key = key.map(tag);
+        let notes = key
+            .map_or(self.control.all_notes(), |key| std::slice::from_ref(self.control.notes(key)));
+        // Counted before and after, so that no admission from before or during it can be refunded.
+        let count = || notes.iter().for_each(|notes| _ = notes.resets.fetch_add(1, Relaxed));
+        count();
+        self.limits.iter().for_each(|limit| limit.reset(key));
+        count();
+        limit::reset(&self.pauses, &Gate, key.map(|key| Tag::live(key.0)));
+        if key.is_none() {
+            self.control.paused.store(0, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn pause(&self, key: Option<KeyId>, nanos: u64) -> Result<()> {
+        self.control.start(Used::Pause);
+        let until = self.clock.now().saturating_add(nanos);
+        match key {
+            None => _ = self.control.paused.fetch_max(until, Relaxed),
+            Some(key) => {
+                self.control.keys_paused.fetch_max(until, Relaxed);
+                self.ask_gate::<bool>(Tag::live(tag(key).0), until, Action::Force);
+            }
+        }
+        Ok(())
+    }
+
+    fn set_rate(&self, rates: &[Rate]) -> Result<()> {
+        for commit in [false, true] {
+            if commit {
+                self.control.start(Used::SetRate);
+            }
+            for (limit, rate) in self.limits.iter().zip(rates) {
+                limit
+                    .set_rate(*rate, &self.clock, commit)
+                    .map_err(|cause| invalid!("cannot set the rate to {rate}: {cause}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn counts(&self) -> Result<PerLimit<f64>> {
+        Ok(self.limits.iter().map(Limit::count).collect())
+    }
+
+    #[inline]
+    fn record(&self, event: Event) {
+        self.control.counters.record(event, self.shared);
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        Ok(self.control.counters.stats())
+    }
+}

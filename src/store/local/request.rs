@@ -1,0 +1,123 @@
+//! One request to one limit, and the compare-and-swap loop that every decision passes through.
+
+use crate::{
+    algorithm::{Algorithm, Cell, Moment},
+    store::Reading,
+    sync::{AtomicU64, Backoff},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Action {
+    Peek,
+    /// Charge if the cost fits.
+    Take,
+    /// Charge whether it fits or not.
+    Force,
+}
+
+pub(super) struct Request<'a, A, C> {
+    pub(super) algorithm: &'a A,
+    pub(super) cost: u64,
+    pub(super) action: Action,
+    pub(super) clock: C,
+}
+
+/// How much a caller wants to know. `allow` pays for no detail, by asking for a `bool`.
+pub(super) trait Report {
+    fn new<A: Algorithm>(of: &A, view: &A::View, words: &[AtomicU64], verdict: Verdict) -> Self;
+
+    /// Notes that the charge went to an overflow cell, from which nothing can be given back.
+    fn overflowed(&mut self) {}
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Verdict {
+    now: u64,
+    cost: u64,
+    fits: bool,
+    pub(super) charges: bool,
+}
+
+impl Report for bool {
+    #[inline(always)]
+    fn new<A: Algorithm>(_: &A, _: &A::View, _: &[AtomicU64], verdict: Verdict) -> Self {
+        verdict.fits
+    }
+}
+
+impl Report for Reading {
+    #[inline(always)]
+    fn new<A: Algorithm>(of: &A, view: &A::View, words: &[AtomicU64], verdict: Verdict) -> Self {
+        let Verdict { cost, fits, charges, .. } = verdict;
+        let balance = of.balance(view, if charges { cost } else { 0 });
+        Self {
+            cost,
+            wait: if fits { 0 } else { of.wait(view, words, cost) },
+            limit: balance.limit,
+            remaining: balance.remaining,
+            reset_after: balance.reset_after,
+            receipt: if charges { of.receipt(view, cost) } else { [0; 2] },
+        }
+    }
+
+    fn overflowed(&mut self) {
+        self.receipt = [0; 2];
+    }
+}
+
+/// What a reservation needs to know before it books.
+pub(super) struct Quote {
+    pub(super) reading: Reading,
+    pub(super) now: u64,
+    /// Nanoseconds until the queue has room.
+    pub(super) crowded: u64,
+}
+
+impl Report for Quote {
+    fn new<A: Algorithm>(of: &A, view: &A::View, words: &[AtomicU64], verdict: Verdict) -> Self {
+        let crowded = if verdict.fits { 0 } else { of.crowded(view, verdict.cost) };
+        Self { reading: Reading::new(of, view, words, verdict), now: verdict.now, crowded }
+    }
+}
+
+impl<A: Algorithm, C: Fn() -> Moment> Request<'_, A, C> {
+    /// Decides on a state that has just been loaded, and changes nothing.
+    ///
+    /// The clock is read after the load, and again on every retry. A reading from before it could
+    /// be older than the state, and would refuse wrongly or date a charge too early.
+    #[inline(always)]
+    pub(super) fn judge<R: Report>(
+        &self,
+        state: u64,
+        words: &[AtomicU64],
+    ) -> (A::View, Verdict, R) {
+        let at = (self.clock)();
+        let view = self.algorithm.view(state, words, at);
+        let fits =
+            self.action == Action::Force || self.cost == 0 || self.algorithm.fits(&view, self.cost);
+        let charges = fits && self.action != Action::Peek && self.cost > 0;
+        let verdict = Verdict { now: at.now, cost: self.cost, fits, charges };
+        (view, verdict, R::new(self.algorithm, &view, words, verdict))
+    }
+
+    /// Decides on a cell. Returns the report and whether a charge was made, or `None` if the cell
+    /// has passed to another key.
+    #[inline(always)]
+    pub(super) fn run<R: Report>(&self, cell: &impl Cell) -> Option<(R, bool)> {
+        let backoff = Backoff::new();
+        loop {
+            let state = cell.load()?;
+            let (view, verdict, report) = self.judge(state, cell.words());
+            if verdict.charges {
+                let next = self.algorithm.charge(&view, self.cost);
+                if self.algorithm.prepare(&view, next, cell) && cell.replace(state, next) {
+                    self.algorithm.finish(&view, self.cost, cell.words());
+                    return Some((report, true));
+                }
+                backoff.spin();
+            } else if !A::READS_WORDS || cell.load() == Some(state) {
+                return Some((report, false));
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Charging stacked limits together: all or none.
+//!
+//! Every limit is asked before any is charged, so an ordinary refusal writes nothing. If another
+//! caller gets in between, what was charged is given back. Until then, or for good if the caller is
+//! killed, it counts against the key: the error is always a refusal.
+
+use super::{
+    Local,
+    cell::Tag,
+    limit::Limit,
+    request::{Action, Quote},
+};
+use crate::{
+    algorithm::NEVER,
+    policy::TALLEST_STACK,
+    store::{Mode, Outcome, PerLimit, Reading},
+    sync::{Backoff, Ordering::Relaxed},
+};
+
+impl Local {
+    #[inline(never)]
+    pub(super) fn allow_stacked(&self, key: Tag, cost: u64) -> bool {
+        match &*self.limits {
+            _ if self.paused_until(key).is_some() => false,
+            [limit] => self.ask(limit, key, cost, Action::Take, |now| now),
+            limits => {
+                self.decide_stack(key, &[cost; TALLEST_STACK][..limits.len()], Mode::TAKE).wait()
+                    == 0
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn decide_stack(&self, key: Tag, costs: &[u64], mode: Mode) -> Outcome {
+        // Read before charging, so that a reset at any later time voids the refund.
+        let generation = self.control.notes(key).resets.load(Relaxed);
+        let mut outcome = Outcome { generation, ..Outcome::default() };
+        match (mode, &*self.limits) {
+            (Mode::Take { lateness }, [limit]) if self.paused_until(key).is_none() => {
+                let date = |now: u64| now.saturating_sub(lateness);
+                outcome.readings.push(self.ask(limit, key, costs[0], Action::Take, date));
+            }
+            _ => self.decide_in_two_steps(key, costs, mode, &mut outcome),
+        }
+        outcome
+    }
+
+    #[inline(never)]
+    fn decide_in_two_steps(&self, key: Tag, costs: &[u64], mode: Mode, outcome: &mut Outcome) {
+        let backoff = Backoff::new();
+        loop {
+            let paused = self.paused_until(key).unwrap_or(0);
+            let (mut ready, mut crowded, mut now) = (0, 0, 0);
+            outcome.readings.clear();
+            for (limit, &cost) in self.limits.iter().zip(costs) {
+                let mut quote: Quote = self.ask(limit, key, cost, Action::Peek, |now| now);
+                let reading = &mut quote.reading;
+                if paused > quote.now {
+                    reading.wait = reading.wait.max(paused - quote.now);
+                    reading.reset_after = reading.reset_after.max(paused - quote.now);
+                    reading.remaining = 0;
+                }
+                if reading.wait > 0 {
+                    ready = ready.max(quote.now.saturating_add(reading.wait));
+                }
+                (crowded, now) = (crowded.max(quote.crowded), quote.now);
+                outcome.readings.push(quote.reading);
+            }
+            let wait = outcome.wait();
+            let charged = match mode {
+                Mode::Take { lateness } if wait == 0 => {
+                    self.charge_all(key, costs, outcome.generation, &|now| {
+                        now.saturating_sub(lateness)
+                    })
+                }
+                Mode::Reserve { patience } if wait <= patience && ready != NEVER => {
+                    if crowded > 0 {
+                        // The same call passes as soon as the queue has room.
+                        return outcome
+                            .readings
+                            .iter_mut()
+                            .for_each(|it| it.wait = it.wait.min(crowded));
+                    }
+                    self.control.notes(key).booked.fetch_max(ready, Relaxed);
+                    self.charge_all(key, costs, outcome.generation, &|now| now.max(ready))
+                }
+                _ => return,
+            };
+            if let Some(readings) = charged {
+                (outcome.readings, outcome.delay) = (readings, ready.saturating_sub(now));
+                return;
+            }
+            backoff.spin();
+        }
+    }
+
+    /// Charges each limit in turn. If one refuses, gives back the earlier charges.
+    fn charge_all(
+        &self,
+        key: Tag,
+        costs: &[u64],
+        generation: u64,
+        date: &dyn Fn(u64) -> u64,
+    ) -> Option<PerLimit<Reading>> {
+        let mut readings = PerLimit::<Reading>::new();
+        for (limit, &cost) in self.limits.iter().zip(costs) {
+            let reading: Reading = self.ask(limit, key, cost, Action::Take, date);
+            if reading.wait > 0 {
+                for (limit, reading) in self.limits.iter().zip(&readings) {
+                    self.refund(limit, key, reading, reading.cost, generation);
+                }
+                return None;
+            }
+            readings.push(reading);
+        }
+        Some(readings)
+    }
+
+    /// Gives back part of an admission, unless the key has been reset since, which forgave it.
+    pub(super) fn refund(
+        &self,
+        limit: &Limit,
+        key: Tag,
+        of: &Reading,
+        surplus: u64,
+        generation: u64,
+    ) {
+        let notes = self.control.notes(key);
+        if notes.resets.load(Relaxed) == generation {
+            limit.refund(key, of, surplus, &self.clock, || notes.booked.load(Relaxed));
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! The keyed table: finding a key's slot, giving a new key one, and sharing overflow cells when
+//! there is none to give. A key is never live in two slots, and one that owes is never dropped.
+//!
+//! Inserting and overflowing each write, fence, and then look for the other's write. The `SeqCst`
+//! fences mean that of any two such callers, at least one sees the other.
+
+use super::{
+    cell::{Tag, Tenancy},
+    levels::Levels,
+    request::{Action, Report, Request},
+};
+use crate::{
+    algorithm::{Algorithm, Cell, Moment},
+    sync::{Ordering::SeqCst, fence},
+};
+
+pub(super) struct Table {
+    levels: Levels,
+}
+
+/// A slot that a key is being inserted into. It has no owner: whoever meets it finishes it, so a
+/// caller who stops halfway holds nobody up.
+#[derive(Clone, Copy)]
+struct Claim<'a> {
+    cell: Tenancy<'a>,
+    ticket: u64,
+}
+
+impl Claim<'_> {
+    fn vacate(self) -> bool {
+        self.cell.slot.replace((self.cell.tag, self.ticket), (Tag::VACATED, 0))
+    }
+}
+
+/// Where a key was seen.
+enum Sighting<'a> {
+    Live(Tenancy<'a>),
+    Claimed(Claim<'a>),
+}
+
+impl Table {
+    pub(super) fn new(levels: Levels) -> Self {
+        Self { levels }
+    }
+
+    /// Decides for a key. `overflowed` is called if it had to share an overflow cell.
+    #[inline(always)]
+    pub(super) fn decide<A: Algorithm, R: Report>(
+        &self,
+        tag: Tag,
+        request: &Request<'_, A, impl Fn() -> Moment>,
+        overflowed: impl FnOnce(),
+    ) -> R {
+        if let Some(cell) = self.find_known(tag)
+            && let Some((report, _)) = request.run(&cell)
+        {
+            return report;
+        }
+        self.decide_after_miss(tag, request, overflowed)
+    }
+
+    /// The key's slot, if it is live on a level that this process knows.
+    #[inline(always)]
+    fn find_known(&self, tag: Tag) -> Option<Tenancy<'_>> {
+        for (level, region) in self.levels.newest_first(self.levels.known()) {
+            for (index, slot) in region.probe(tag, level) {
+                match slot.tag() {
+                    found if found == tag => return Some(region.cell(index, tag)),
+                    Tag::UNUSED => break,
+                    _ => {}
+                }
+            }
+        }
+        None
+    }
+
+    /// The key's slot, if it is live.
+    pub(super) fn find(&self, tag: Tag) -> Option<Tenancy<'_>> {
+        self.levels.count();
+        self.find_known(tag)
+    }
+
+    /// Every live slot and overflow cell.
+    pub(super) fn cells(&self) -> impl Iterator<Item = Tenancy<'_>> {
+        let slots =
+            self.levels.newest_first(self.levels.count()).flat_map(|(_, level)| level.all());
+        let overflow = self.levels.overflow().into_iter().flat_map(|cells| cells.all());
+        overflow.chain(slots.filter(|cell| cell.tag.is_live()))
+    }
+
+    #[inline(never)]
+    fn decide_after_miss<A: Algorithm, R: Report>(
+        &self,
+        tag: Tag,
+        request: &Request<'_, A, impl Fn() -> Moment>,
+        overflowed: impl FnOnce(),
+    ) -> R {
+        loop {
+            let count = self.levels.count();
+            let report = match self.look(tag, count, Some) {
+                Some(Sighting::Live(cell)) => request.run(&cell).map(|(report, _)| report),
+                _ if request.action == Action::Peek || request.cost == 0 => {
+                    return self.judge_untracked(tag, request).2;
+                }
+                Some(Sighting::Claimed(claim)) => self.finish(tag, claim, request),
+                None => {
+                    let at = (request.clock)();
+                    match self.claim(tag, count, request.algorithm, at) {
+                        Ok(claim) => claim.and_then(|claim| self.finish(tag, claim, request)),
+                        Err(Full) if self.levels.grow(count, at.now) => None,
+                        Err(Full) => match self.overflow(tag, request) {
+                            Some(report) => {
+                                overflowed();
+                                return report;
+                            }
+                            None => None,
+                        },
+                    }
+                }
+            };
+            if let Some(report) = report {
+                return report;
+            }
+        }
+    }
+
+    /// Shows each slot that holds the key to `visit`, until that returns something.
+    fn look<'a, T>(
+        &'a self,
+        tag: Tag,
+        count: usize,
+        visit: impl Fn(Sighting<'a>) -> Option<T>,
+    ) -> Option<T> {
+        for (level, region) in self.levels.newest_first(count) {
+            for (index, slot) in region.probe(tag, level) {
+                match slot.tag() {
+                    Tag::UNUSED => break,
+                    other if other.claim() != tag.claim() => continue,
+                    _ => {}
+                }
+                let (found, ticket) = slot.load();
+                let cell = region.cell(index, found);
+                let result = match found {
+                    live if live == tag => visit(Sighting::Live(cell)),
+                    claim if claim == tag.claim() => {
+                        visit(Sighting::Claimed(Claim { cell, ticket }))
+                    }
+                    _ => None,
+                };
+                if result.is_some() {
+                    return result;
+                }
+            }
+        }
+        None
+    }
+
+    /// Claims the first slot that is empty or owes nothing. `None` means that a race was lost, and
+    /// the winner may have been this same key.
+    fn claim(
+        &self,
+        tag: Tag,
+        count: usize,
+        algorithm: &impl Algorithm,
+        at: Moment,
+    ) -> Result<Option<Claim<'_>>, Full> {
+        for (level, region) in self.levels.newest_first(count) {
+            for (index, slot) in region.probe(tag, level) {
+                let (old, state) = slot.load();
+                if old.claim() == tag.claim() {
+                    return Ok(None);
+                }
+                if old.is_empty() || old.is_live() && algorithm.is_idle(state, at) {
+                    let ready = old.is_empty() || algorithm.retire(state, &region.cell(index, old));
+                    let claim = Claim {
+                        cell: region.cell(index, tag.claim()),
+                        ticket: self.levels.ticket(),
+                    };
+                    let won = ready && slot.replace((old, state), (tag.claim(), claim.ticket));
+                    return Ok(won.then_some(claim));
+                }
+            }
+        }
+        Err(Full)
+    }
+
+    /// Makes a claim live with the request charged, or vacates it. `None` means start again.
+    fn finish<A: Algorithm, R: Report>(
+        &self,
+        tag: Tag,
+        claim: Claim<'_>,
+        request: &Request<'_, A, impl Fn() -> Moment>,
+    ) -> Option<R> {
+        fence(SeqCst);
+        // The oldest claim wins, so that two callers cannot keep cancelling each other.
+        let loser = self.look(tag, self.levels.count(), |sighting| match sighting {
+            Sighting::Claimed(other) if other.ticket == claim.ticket => None,
+            Sighting::Claimed(other) if other.ticket > claim.ticket => Some(other),
+            _ => Some(claim),
+        });
+        if let Some(loser) = loser {
+            loser.vacate();
+            return None;
+        }
+        let (view, charges, report) = self.judge_untracked(tag, request);
+        if !charges {
+            // If this fails, the key may have been live, with a debt of its own, all along.
+            return claim.vacate().then_some(report);
+        }
+        let Tenancy { slot, words, .. } = claim.cell;
+        let state = request.algorithm.adopt(&view, words, request.cost);
+        slot.replace((claim.cell.tag, claim.ticket), (tag, state)).then(|| {
+            request.algorithm.finish(&view, request.cost, words);
+            report
+        })
+    }
+
+    /// Decides for a key with no slot, changing nothing. It owes what its overflow cell owes, so
+    /// that leaving overflow is no fresh burst.
+    fn judge_untracked<A: Algorithm, R: Report>(
+        &self,
+        tag: Tag,
+        request: &Request<'_, A, impl Fn() -> Moment>,
+    ) -> (A::View, bool, R) {
+        let cell = self.levels.overflow().map(|cells| shared::<A>(cells.shared_cell(tag)));
+        let load = || cell.and_then(|cell| cell.load());
+        loop {
+            let state = load();
+            let (view, verdict, report) =
+                request.judge(state.unwrap_or(0), cell.map_or(&[], |it| it.words));
+            if !A::READS_WORDS || load() == state {
+                return (view, verdict.charges, report);
+            }
+        }
+    }
+
+    /// Decides on the key's overflow cell. `None` means that it has a slot after all, which may
+    /// not know of this charge.
+    fn overflow<A: Algorithm, R: Report>(
+        &self,
+        tag: Tag,
+        request: &Request<'_, A, impl Fn() -> Moment>,
+    ) -> Option<R> {
+        let cell = self.levels.start_overflow().shared_cell(tag);
+        // Only corruption can have changed an overflow cell's tag.
+        let cell = shared::<A>(Tenancy { tag: cell.slot.tag(), ..cell });
+        let (mut report, charged) = request.run::<R>(&cell)?;
+        report.overflowed();
+        if !charged {
+            return Some(report);
+        }
+        fence(SeqCst);
+        let tracked = self.look(tag, self.levels.count(), |sighting| match sighting {
+            Sighting::Claimed(claim) if claim.vacate() => None,
+            _ => Some(()),
+        });
+        tracked.is_none().then_some(report)
+    }
+}
+
+/// Every slot that a key may take belongs to another that still owes.
+struct Full;
+
+fn shared<A: Algorithm>(cell: Tenancy<'_>) -> Tenancy<'_> {
+    if A::SHARES_WORDS { cell } else { Tenancy { words: &[], ..cell } }
+}
