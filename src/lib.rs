@@ -23,6 +23,8 @@ mod policy;
 mod rate;
 mod store;
 mod sync;
+#[cfg(any(feature = "tower", feature = "python"))]
+mod web;
 
 pub use self::{
     clock::ManualClock,

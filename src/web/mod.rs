@@ -1,0 +1,16 @@
+//! What HTTP adds to a limiter, for the tower layer and the Python frameworks alike: who the client
+//! is, and what to tell it.
+
+#![allow(dead_code, unused_imports, reason = "the tower layer and Python each use a part")]
+
+mod address;
+mod proxies;
+mod quotas;
+mod report;
+
+pub(crate) use self::{
+    address::{Client, parse_address},
+    proxies::Proxies,
+    quotas::Quotas,
+    report::{Header, PROBLEM_JSON, Report},
+};

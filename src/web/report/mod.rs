@@ -1,0 +1,208 @@
+//! What one response says of every limit that its request met.
+//!
+//! `RateLimit-Policy` lists them all, as in draft-ietf-httpapi-ratelimit-headers-10. The other
+//! headers describe the tightest: the longest refusal or, failing that, the least remaining.
+
+use std::{
+    cmp::Reverse,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use smallvec::SmallVec;
+
+use super::quotas::{Quota, Quotas, push_parameter};
+use crate::{Policy, algorithm::NEVER, clock::nanos, rate::SECOND, store::Outcome};
+
+/// The media type of [`Report::problem`].
+pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
+
+/// `header as usize` is the header's place in [`Header::ALL`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Header {
+    Limit,
+    Remaining,
+    Reset,
+    Policy,
+    RateLimit,
+    RetryAfter,
+}
+
+impl Header {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Limit,
+        Self::Remaining,
+        Self::Reset,
+        Self::Policy,
+        Self::RateLimit,
+        Self::RetryAfter,
+    ];
+
+    pub(crate) const fn name(self) -> &'static str {
+        match self {
+            Self::Limit => "X-RateLimit-Limit",
+            Self::Remaining => "X-RateLimit-Remaining",
+            Self::Reset => "X-RateLimit-Reset",
+            Self::Policy => "RateLimit-Policy",
+            Self::RateLimit => "RateLimit",
+            Self::RetryAfter => "Retry-After",
+        }
+    }
+}
+
+/// Starts empty. Add each limiter's outcome as it is decided, and read it for the response.
+#[derive(Clone, Default)]
+pub(crate) struct Report {
+    rows: SmallVec<[Row; 2]>,
+}
+
+/// Where one limit stood. Durations are in nanoseconds.
+#[derive(Clone)]
+struct Row {
+    quotas: Arc<Quotas>,
+    at: usize,
+    /// The permits in the declared period, at the rate in force.
+    count: f64,
+    limit: u64,
+    remaining: u64,
+    wait: u64,
+    reset_after: u64,
+    /// Since the Unix epoch.
+    decided: u64,
+}
+
+impl Row {
+    fn quota(&self) -> &Quota {
+        &self.quotas.limits[self.at]
+    }
+
+    /// When to come back: after a refusal as soon as it passes, or else for a whole budget.
+    fn horizon(&self) -> Option<u64> {
+        Some(if self.wait > 0 { self.wait } else { self.reset_after }).filter(|it| *it != NEVER)
+    }
+
+    /// The horizon in seconds since the Unix epoch.
+    fn reset(&self) -> Option<u64> {
+        let time = self.decided.saturating_add(self.horizon()?);
+        // Such a window ends on a second, and the time was read a moment after the decision.
+        let on_a_second = matches!(self.quota().policy, Policy::FixedWindow(_))
+            && self.quota().policy.rate().period.is_multiple_of(SECOND);
+        Some(time.saturating_sub(if on_a_second { SECOND / 20 } else { 0 }).div_ceil(SECOND))
+    }
+}
+
+impl Report {
+    /// Notes one limiter's outcome. Call it where the decision was made: for a bucket it asks the
+    /// store for the rate in force, which may block on a remote one.
+    pub(crate) fn add(&mut self, quotas: &Arc<Quotas>, outcome: &Outcome) {
+        let decided = SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos);
+        let has_bucket = quotas.limits.iter().any(|quota| !quota.policy.is_window());
+        let counts = (has_bucket && !outcome.degraded).then(|| quotas.core.store().counts().ok());
+        let counts = counts.flatten();
+        for (at, (quota, reading)) in quotas.limits.iter().zip(&outcome.readings).enumerate() {
+            let count = match &counts {
+                Some(counts) => counts[at],
+                None if quota.policy.is_window() && !outcome.degraded => reading.limit as f64,
+                None => quota.declared_count,
+            };
+            self.rows.push(Row {
+                quotas: quotas.clone(),
+                at,
+                count,
+                limit: reading.limit,
+                remaining: reading.remaining,
+                wait: reading.wait,
+                reset_after: reading.reset_after,
+                decided,
+            });
+        }
+    }
+
+    /// Adds the limits that the request met later.
+    pub(crate) fn append(&mut self, later: Self) {
+        self.rows.extend(later.rows);
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.rows.iter().any(|row| row.wait > 0)
+    }
+
+    /// `None` for an admission, and for a cost that can never fit: no time would be honest.
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        let wait = self.rows.iter().map(|row| row.wait).max()?;
+        (1..NEVER).contains(&wait).then(|| Duration::from_nanos(wait))
+    }
+
+    /// Gives each header once, or none if no limit was met. Values are printable ASCII.
+    pub(crate) fn headers(&self, mut set: impl FnMut(Header, &str)) {
+        let tightness = |(_, row): &(_, &Row)| (row.wait, Reverse(row.remaining), row.reset_after);
+        let Some((at, tightest)) = self.rows.iter().enumerate().max_by_key(tightness) else {
+            return;
+        };
+        let mut digits = itoa::Buffer::new();
+        set(Header::Limit, digits.format(tightest.limit));
+        set(Header::Remaining, digits.format(tightest.remaining));
+        if let Some(reset) = tightest.reset() {
+            set(Header::Reset, digits.format(reset));
+        }
+
+        let mut text = String::with_capacity(128);
+        for (at, row) in self.rows.iter().enumerate() {
+            text.push_str(if at > 0 { ", " } else { "" });
+            self.push_name(&mut text, at);
+            row.quota().push_parameters(&mut text, row.count);
+        }
+        set(Header::Policy, &text);
+
+        text.clear();
+        self.push_name(&mut text, at);
+        push_parameter(&mut text, ";r=", tightest.remaining);
+        let seconds = tightest.horizon().map(|nanos| nanos.div_ceil(SECOND));
+        if let Some(seconds) = seconds {
+            push_parameter(&mut text, ";t=", seconds);
+        }
+        set(Header::RateLimit, &text);
+        if let Some(seconds) = seconds.filter(|_| tightest.wait > 0) {
+            set(Header::RetryAfter, digits.format(seconds));
+        }
+    }
+
+    /// A refusal in one line of plain ASCII.
+    pub(crate) fn detail(&self) -> String {
+        match self.retry_after().map(|wait| nanos(wait).div_ceil(SECOND)) {
+            Some(1) => "Rate limit exceeded. Retry in 1 second.".into(),
+            Some(seconds) => format!("Rate limit exceeded. Retry in {seconds} seconds."),
+            None => "Rate limit exceeded. The limit does not allow this request at all.".into(),
+        }
+    }
+
+    /// The RFC 9457 body of a refusal. `detail` replaces [`Self::detail`].
+    pub(crate) fn problem(&self, detail: Option<&str>) -> String {
+        let detail = serde_json::Value::from(detail.map_or_else(|| self.detail(), Into::into));
+        let mut violated = String::new();
+        for at in (0..self.rows.len()).filter(|at| self.rows[*at].wait > 0) {
+            violated.push_str(if violated.is_empty() { "" } else { "," });
+            self.push_name(&mut violated, at);
+        }
+        format!(
+            "{{\"type\":\"https://iana.org/assignments/http-problem-types#quota-exceeded\",\
+             \"title\":\"Too Many Requests\",\"status\":429,\"detail\":{detail},\
+             \"violated-policies\":[{violated}]}}"
+        )
+    }
+
+    /// Appends a row's name in quotes. The second of one name ends in `#2`, and so on.
+    fn push_name(&self, text: &mut String, at: usize) {
+        let name = &self.rows[at].quota().name;
+        text.push('"');
+        text.push_str(name);
+        let namesakes = self.rows[..at].iter().filter(|row| row.quota().name == *name).count();
+        if namesakes > 0 {
+            push_parameter(text, "#", namesakes as u64 + 1);
+        }
+        text.push('"');
+    }
+}
+
+#[cfg(test)]
+mod tests;
