@@ -20,6 +20,8 @@ mod fork;
 mod key;
 mod limiter;
 mod policy;
+#[cfg(feature = "python")]
+mod python;
 mod rate;
 mod store;
 mod sync;

@@ -80,7 +80,7 @@ impl Limit {
         &self,
         key: Tag,
         request: &Request<'_, A, impl Fn() -> Moment>,
-        overflowed: impl FnOnce(),
+        overflowed: impl Fn(),
     ) -> R {
         if key == NO_KEY {
             request.run(&self.solo()).expect("the solo cell never passes to a key").0

@@ -43,13 +43,13 @@ impl Table {
         Self { levels }
     }
 
-    /// Decides for a key. `overflowed` is called if it had to share an overflow cell.
+    /// Decides for a key. `overflowed` is called if an overflow cell gave the answer.
     #[inline(always)]
     pub(super) fn decide<A: Algorithm, R: Report>(
         &self,
         tag: Tag,
         request: &Request<'_, A, impl Fn() -> Moment>,
-        overflowed: impl FnOnce(),
+        overflowed: impl Fn(),
     ) -> R {
         if let Some(cell) = self.find_known(tag)
             && let Some((report, _)) = request.run(&cell)
@@ -93,7 +93,7 @@ impl Table {
         &self,
         tag: Tag,
         request: &Request<'_, A, impl Fn() -> Moment>,
-        overflowed: impl FnOnce(),
+        overflowed: impl Fn(),
     ) -> R {
         loop {
             let count = self.levels.count();
@@ -102,11 +102,13 @@ impl Table {
                 _ if request.action == Action::Peek || request.cost == 0 => {
                     return self.judge_untracked(tag, request).2;
                 }
-                Some(Sighting::Claimed(claim)) => self.finish(tag, claim, request),
+                Some(Sighting::Claimed(claim)) => self.finish(tag, claim, request, &overflowed),
                 None => {
                     let at = (request.clock)();
                     match self.claim(tag, count, request.algorithm, at) {
-                        Ok(claim) => claim.and_then(|claim| self.finish(tag, claim, request)),
+                        Ok(claim) => {
+                            claim.and_then(|claim| self.finish(tag, claim, request, &overflowed))
+                        }
                         Err(Full) if self.levels.grow(count, at.now) => None,
                         Err(Full) => match self.overflow(tag, request) {
                             Some(report) => {
@@ -190,6 +192,7 @@ impl Table {
         tag: Tag,
         claim: Claim<'_>,
         request: &Request<'_, A, impl Fn() -> Moment>,
+        overflowed: impl Fn(),
     ) -> Option<R> {
         fence(SeqCst);
         // The oldest claim wins, so that two callers cannot keep cancelling each other.
@@ -205,7 +208,11 @@ impl Table {
         let (view, charges, report) = self.judge_untracked(tag, request);
         if !charges {
             // If this fails, the key may have been live, with a debt of its own, all along.
-            return claim.vacate().then_some(report);
+            let vacated = claim.vacate();
+            if vacated && self.levels.overflow().is_some() {
+                overflowed();
+            }
+            return vacated.then_some(report);
         }
         let Tenancy { slot, words, .. } = claim.cell;
         let state = request.algorithm.adopt(&view, words, request.cost);

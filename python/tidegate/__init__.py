@@ -1,0 +1,47 @@
+"""A lock-free rate limiter whose number is true.
+
+from tidegate import Limiter
+
+@Limiter("10/second")
+def fetch(url): ...
+"""
+
+# The native module calls into these. Importing them now keeps imports off any path that a fork
+# could interrupt.
+from tidegate import _types, _waiting  # noqa: F401
+from tidegate._errors import RateLimited, StoreError
+from tidegate._limit import Limit
+from tidegate._native import (
+    Adaptive,
+    Decision,
+    FixedWindow,
+    LeakyBucket,
+    Limiter,
+    ManualClock,
+    Policy,
+    SlidingLog,
+    SlidingWindow,
+    Stats,
+    TokenBucket,
+    WarmUp,
+    __version__,
+)
+
+__all__ = [
+    "Adaptive",
+    "Decision",
+    "FixedWindow",
+    "LeakyBucket",
+    "Limit",
+    "Limiter",
+    "ManualClock",
+    "Policy",
+    "RateLimited",
+    "SlidingLog",
+    "SlidingWindow",
+    "Stats",
+    "StoreError",
+    "TokenBucket",
+    "WarmUp",
+    "__version__",
+]

@@ -1,0 +1,211 @@
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Literal, TypeVar, final
+
+from typing_extensions import Self, disjoint_base
+
+from tidegate._limit import Limit
+from tidegate._types import Cost, Key, Policies, Rates, Seconds
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+__version__: str
+
+@disjoint_base
+class Policy:
+    """A rate, and the algorithm that enforces it."""
+
+    @property
+    def rate(self) -> str: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class FixedWindow(Policy):
+    """At most N in each window. Windows align to the Unix epoch."""
+
+    def __new__(cls, rate: str) -> Self: ...
+
+@final
+class SlidingWindow(Policy):
+    """At most N in any span of the period. This is what a bare rate means."""
+
+    def __new__(cls, rate: str, sub_windows: int = 20) -> Self: ...
+
+@final
+class SlidingLog(Policy):
+    """At most N in any span of the period, exactly. N is at most 16,000."""
+
+    def __new__(cls, rate: str) -> Self: ...
+
+@final
+class TokenBucket(Policy):
+    """A bucket of `burst` tokens, N by default, that starts full and refills at the rate."""
+
+    def __new__(cls, rate: str, burst: int | None = None) -> Self: ...
+
+@final
+class LeakyBucket(Policy):
+    """Even pacing: one call at a time, with at most `capacity` queued."""
+
+    def __new__(cls, rate: str, capacity: int | None = None) -> Self: ...
+
+@final
+class WarmUp(Policy):
+    """Even pacing that starts `cold_factor` times slower and reaches the rate after `period`."""
+
+    def __new__(cls, rate: str, period: Seconds, cold_factor: float = 3.0) -> Self: ...
+
+@final
+class ManualClock:
+    """A clock for tests. It starts at 0, and moves when told to or when a limiter waits on it."""
+
+    def __new__(cls) -> Self: ...
+    def advance(self, seconds: Seconds) -> None: ...
+    def now(self) -> float: ...
+
+@final
+class Decision:
+    """The answer to one call, truthy if admitted. Times are in seconds.
+
+    For stacked limits it describes the longest refusal or, failing that, the least remaining.
+    """
+
+    @property
+    def allowed(self) -> bool: ...
+    @property
+    def limit(self) -> int:
+        """A window's count, a token bucket's burst, or a leaky bucket's capacity (else 1)."""
+    @property
+    def remaining(self) -> int:
+        """How much of `limit` is left, after this call if it was charged."""
+    @property
+    def retry_after(self) -> float:
+        """When the same call will pass: 0 if admitted, and infinite if it never can."""
+    @property
+    def reset_after(self) -> float:
+        """When the whole budget will be there again."""
+    @property
+    def delay(self) -> float:
+        """How long to wait before using a reserved turn."""
+    @property
+    def degraded(self) -> bool:
+        """Whether Redis had failed, so that `on_store_error` decided."""
+    def settle(self, cost: Cost) -> None:
+        """States the true cost of an admitted call, once. Zero is a refund."""
+    def __bool__(self) -> bool: ...
+
+@final
+class Stats:
+    """What a limiter has done so far. In shared memory it covers every process."""
+
+    @property
+    def allowed(self) -> int: ...
+    @property
+    def refused(self) -> int: ...
+    @property
+    def waited(self) -> int:
+        """Calls that were admitted only after waiting."""
+    @property
+    def wait_seconds(self) -> float: ...
+    @property
+    def overflowed(self) -> int:
+        """Decisions on a shared overflow budget, for lack of memory."""
+    @property
+    def degraded(self) -> int:
+        """Decisions made without Redis, because it had failed."""
+    def __eq__(self, other: object, /) -> bool: ...
+
+@final
+class Limiter:
+    """A rate limiter, with one budget for each key and one for calls with no key.
+
+    limiter = Limiter("100/minute")
+    if limiter.allow(user_id):
+        ...
+    """
+
+    def __new__(
+        cls,
+        policy: Policies,
+        *,
+        storage_uri: str = "memory://",
+        name: str | None = None,
+        max_memory: int = 268435456,
+        on_store_error: Literal["local", "allow", "deny", "raise"] = "local",
+        clock: ManualClock | None = None,
+    ) -> Self: ...
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def policies(self) -> tuple[Policy, ...]: ...
+    def allow(self, key: Key | None = None, cost: Cost = 1) -> bool:
+        """Spends `cost` if all of it is there. This is the fastest verb."""
+    def check(self, key: Key | None = None, cost: Cost = 1) -> Decision:
+        """Like `allow`, with the details."""
+    def peek(self, key: Key | None = None, cost: Cost = 1) -> Decision:
+        """Like `check`, but spends nothing."""
+    def acquire(
+        self, key: Key | None = None, cost: Cost = 1, timeout: Seconds | None = None
+    ) -> Decision:
+        """Waits its turn and spends `cost`. Raises `RateLimited` rather than outlast `timeout`."""
+    def reserve(
+        self, key: Key | None = None, cost: Cost = 1, timeout: Seconds | None = None
+    ) -> Decision:
+        """Books a turn `.delay` from now, or refuses if there is none within `timeout`.
+
+        Only buckets and `WarmUp` can.
+        """
+    def check_async(self, key: Key | None = None, cost: Cost = 1) -> Coroutine[Any, Any, Decision]:
+        """`check`, without blocking the event loop."""
+    def acquire_async(
+        self, key: Key | None = None, cost: Cost = 1, timeout: Seconds | None = None
+    ) -> Coroutine[Any, Any, Decision]:
+        """`acquire`, without blocking the event loop. Cancelling it spends nothing."""
+    def limit(
+        self,
+        *,
+        key: Key | Callable[..., Key | None] | None = None,
+        cost: Cost | Callable[..., Cost] = 1,
+        timeout: Seconds | None = None,
+    ) -> Limit:
+        """A decorator and context manager that acquires with these arguments."""
+    def reset(self, key: Key | None = None) -> None:
+        """Forgets one key's spending and pause or, with no key, everybody's."""
+    def pause(self, seconds: Seconds, key: Key | None = None) -> None:
+        """Admits nothing for this long, for one key or, with no key, for any."""
+    def set_rate(self, rate: Rates) -> None:
+        """Changes the rate, one for each stacked limit. What keys have used is kept."""
+    def rates(self) -> list[str]:
+        """The rates in force, one for each stacked limit."""
+    def stats(self) -> Stats: ...
+    def __call__(self, function: _F, /) -> _F: ...
+    def __enter__(self) -> Decision: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+    def __aenter__(self) -> Awaitable[Decision]: ...
+    def __aexit__(self, kind: object, error: object, traceback: object, /) -> Awaitable[None]: ...
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+    @property
+    def _remote(self) -> bool: ...
+    def _validate(self, key: Key | None, cost: Cost, timeout: Seconds | None) -> None: ...
+    def _enter(
+        self, key: Key | None, cost: Cost, timeout: Seconds | None
+    ) -> Awaitable[Decision]: ...
+
+@final
+class Adaptive:
+    """Follows a provider's real capacity, between `floor` and the declared rate.
+
+    adaptive = Adaptive(limiter, floor="10/second")
+    adaptive.overloaded(retry_after) if status == 429 else adaptive.succeeded()
+    """
+
+    def __new__(cls, limiter: Limiter, floor: Rates) -> Self: ...
+    def overloaded(self, retry_after: Seconds | None = None) -> None:
+        """Pauses for `retry_after`, if given, and halves the rate once for a volley of failures."""
+    def succeeded(self) -> None:
+        """Reports a call that went through, which lets the rate climb back."""
+
+@final
+class _Waiter:
+    def poll(self, wake: Callable[[], object]) -> Decision | float | None: ...
+    def close(self) -> None: ...
