@@ -35,11 +35,15 @@ pub(crate) struct PerProcess<T: Send + Sync>(AtomicPtr<(u32, T)>);
 
 impl<T: Send + Sync> Default for PerProcess<T> {
     fn default() -> Self {
-        Self(AtomicPtr::default())
+        Self::new()
     }
 }
 
 impl<T: Send + Sync> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
     /// The value, if this process has made it.
     #[inline]
     pub(crate) fn get(&self) -> Option<&T> {

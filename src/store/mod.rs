@@ -1,7 +1,10 @@
 //! Where states live. A store makes each verb atomic for one limiter's stack of limits.
 
+#[allow(dead_code, reason = "only the command line uses it")]
+pub(crate) mod admin;
 pub(crate) mod local;
 mod open;
+mod shm;
 mod stats;
 
 use std::time::Duration;

@@ -5,12 +5,13 @@ use std::{str::FromStr, sync::Arc};
 use super::{
     Backend,
     local::{Local, Private},
+    shm,
 };
 use crate::{Error, Policy, Result, clock::Clock, error::invalid};
 
-const LEAST_MEMORY: u64 = 64 << 10;
-const MOST_MEMORY: u64 = 1 << 40;
-const LONGEST_NAME: usize = 1024;
+pub(super) const LEAST_MEMORY: u64 = 64 << 10;
+pub(super) const MOST_MEMORY: u64 = 1 << 40;
+pub(super) const LONGEST_NAME: usize = 1024;
 
 /// What a decision does when Redis fails.
 ///
@@ -91,8 +92,23 @@ impl Settings {
         let (scheme, rest) = self.split_uri();
         match (scheme.as_str(), rest) {
             ("memory", "") => self.open_private(policies, clock).map(Backend::Local),
-            _ => Err(invalid!("storage_uri must be memory://")),
+            ("shm", store) => {
+                shm::open(store, self.shared_name()?, self.max_memory, policies, clock)
+                    .map(Backend::Local)
+            }
+            ("auto", target) => {
+                shm::automatic::open(target, self.shared_name()?, self, policies, clock)
+                    .map(Backend::Local)
+            }
+            _ => Err(invalid!("storage_uri must be memory:// or shm://STORE")),
         }
+    }
+
+    /// The limiter's name, without which it could not be told from others in a shared store.
+    fn shared_name(&self) -> Result<&str> {
+        self.name.as_deref().ok_or_else(|| {
+            invalid!("a limiter in a shared store needs a name, which says whose budgets it shares")
+        })
     }
 
     pub(crate) fn open_private(&self, policies: &[Policy], clock: &Clock) -> Result<Local> {

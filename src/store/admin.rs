@@ -1,0 +1,61 @@
+//! Looking into shared stores from outside, for the `tidegate` command. Nothing here makes a store.
+
+use std::path::PathBuf;
+
+use super::{Settings, shm};
+use crate::{Error, Policy, Result, error::invalid};
+
+/// A shared-memory store on this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct StoreInfo {
+    /// The `shm://` URI that reaches it, automatic or not.
+    pub(crate) uri: String,
+    pub(crate) path: PathBuf,
+    /// The length of its file.
+    pub(crate) bytes: u64,
+    pub(crate) automatic: Option<Automatic>,
+}
+
+/// Whose an automatic store is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Automatic {
+    pub(crate) pid: u32,
+    /// Up to 256 bytes of it. It is any text, so escape it for a terminal.
+    pub(crate) scope: String,
+}
+
+/// What a limiter was declared with, which is what opens its budgets again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct LimiterInfo {
+    pub(crate) name: String,
+    pub(crate) policies: Vec<Policy>,
+}
+
+/// This user's shared-memory stores on this host. It first removes those whose owner has died.
+pub(crate) fn stores() -> Result<Vec<StoreInfo>> {
+    shm::stores()
+}
+
+/// The limiters in a store, by name. A store that does not exist is an error.
+pub(crate) fn list(uri: &str) -> Result<Vec<LimiterInfo>> {
+    let settings = Settings { uri: uri.into(), ..Settings::default() };
+    let (scheme, rest) = settings.split_uri();
+    match scheme.as_str() {
+        "shm" => shm::list(rest),
+        _ => Err(not_shared()),
+    }
+}
+
+/// Removes a store, even a corrupt one. Processes that have it open go on with their old budgets.
+pub(crate) fn remove(uri: &str) -> Result<()> {
+    let settings = Settings { uri: uri.into(), ..Settings::default() };
+    let (scheme, rest) = settings.split_uri();
+    match scheme.as_str() {
+        "shm" => shm::remove(rest),
+        _ => Err(not_shared()),
+    }
+}
+
+fn not_shared() -> Error {
+    invalid!("the store must be a shared one, such as shm://my-app")
+}

@@ -1,0 +1,174 @@
+//! The private directory that a user's stores are in.
+//!
+//! Each file's name starts with the boot that it belongs to. So a file from an earlier boot, whose
+//! times mean nothing now, is never opened and never has to be replaced under a lock.
+
+use std::{
+    env, fs,
+    io::{self, ErrorKind, Write},
+    path::{Path, PathBuf},
+};
+
+use tempfile::NamedTempFile;
+
+use super::{
+    file::{self, StoreFile, error},
+    header::Header,
+    name::Name,
+    os,
+};
+use crate::{Error, Result, store::local::memory::PAGE};
+
+const STORE: &str = ".store";
+/// Ends the name of a file whose header is still being written.
+const DRAFT: &str = ".draft";
+/// How often creation starts again because somebody removed the file meanwhile.
+const ATTEMPTS: usize = 100;
+
+pub(super) struct Directory {
+    path: PathBuf,
+    boot: u64,
+}
+
+/// A file in the directory that is named as ours are.
+struct Entry {
+    path: PathBuf,
+    boot: u64,
+    /// `None` for a draft.
+    name: Option<Name>,
+}
+
+impl Entry {
+    fn parse(path: PathBuf) -> Option<Self> {
+        let (boot, rest) = path.file_name()?.to_str()?.split_once('-')?;
+        let boot = u64::from_str_radix(boot, 16).ok().filter(|_| boot.len() == 16)?;
+        let name = match rest.strip_suffix(STORE) {
+            Some(name) => Some(Name::parse(name).ok()?),
+            None => rest.ends_with(DRAFT).then_some(None)?,
+        };
+        Some(Self { path, boot, name })
+    }
+}
+
+impl Directory {
+    /// The directory for stores, then any that automatic ones fall back to. None is made yet.
+    pub(super) fn all() -> Result<Vec<Self>> {
+        let boot = os::boot().map_err(|cause| {
+            Error::Store(format!("shared memory needs to know which boot this is: {cause}"))
+        })?;
+        let chosen = env::var_os("TIDEGATE_SHM_DIR").filter(|it| !it.is_empty()).map(PathBuf::from);
+        let usual = || Some(PathBuf::from("/dev/shm")).filter(|it| cfg!(unix) && it.is_dir());
+        let mut bases: Vec<_> = chosen.or_else(usual).into_iter().collect();
+        bases.push(env::temp_dir());
+        bases.dedup();
+        let within = |base: PathBuf| {
+            let path = std::path::absolute(&base).map_err(|cause| error(&base, cause))?;
+            Ok(Self { path: path.join(os::directory_name()), boot })
+        };
+        bases.into_iter().map(within).collect()
+    }
+
+    pub(super) fn path_of(&self, name: &Name) -> PathBuf {
+        self.path.join(format!("{:016x}-{name}{STORE}", self.boot))
+    }
+
+    /// Whether it is there. One that is not private is an error.
+    fn exists(&self) -> Result<bool> {
+        match os::check_private_directory(&self.path) {
+            Ok(()) => Ok(true),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
+            Err(cause) => Err(error(&self.path, cause)),
+        }
+    }
+
+    pub(super) fn open(&self, name: &Name) -> Result<Option<StoreFile>> {
+        if !self.exists()? {
+            return Ok(None);
+        }
+        StoreFile::open(&self.path_of(name), self.boot, name.owner())
+    }
+
+    /// Makes a store's file, or opens the one that a racer made. A file gets its name only when it
+    /// is complete, and never in place of another.
+    pub(super) fn create(&self, name: &Name, header: Header) -> Result<StoreFile> {
+        let path = self.path_of(name);
+        os::create_private_directory(&self.path).map_err(|cause| error(&self.path, cause))?;
+        self.exists()?;
+        self.sweep();
+        for _ in 0..ATTEMPTS {
+            let draft = self.draft(header).map_err(|cause| error(&path, cause));
+            let made = draft.and_then(|draft| match draft.persist_noclobber(&path) {
+                Ok(file) => Ok(Some(file)),
+                Err(lost) => match lost.error.kind() {
+                    ErrorKind::AlreadyExists | ErrorKind::NotFound => Ok(None),
+                    _ => Err(error(&path, lost.error)),
+                },
+            });
+            if let Some(file) = self.open(name)? {
+                if let Ok(Some(_)) = made
+                    && let Some(user) = os::user_of_unlinked(&path)
+                {
+                    file::report_removal(&path, user);
+                }
+                return Ok(file);
+            }
+            made?;
+        }
+        Err(error(&path, "it is removed as fast as it is made"))
+    }
+
+    fn draft(&self, header: Header) -> io::Result<NamedTempFile> {
+        let prefix = format!("{:016x}-", self.boot);
+        let draft =
+            tempfile::Builder::new().prefix(&prefix).suffix(DRAFT).tempfile_in(&self.path)?;
+        let mut page = header.sealed(self.boot);
+        page.resize(PAGE as usize, 0);
+        draft.as_file().write_all(&page)?;
+        os::prepare(draft.as_file(), header.capacity)?;
+        let _ = draft.as_file().try_lock_shared();
+        Ok(draft)
+    }
+
+    /// Removes a store's file, whatever it holds. False means that there was none.
+    pub(super) fn remove(&self, name: &Name) -> Result<bool> {
+        let path = self.path_of(name);
+        match self.exists()?.then(|| fs::remove_file(&path)) {
+            Some(Ok(())) => Ok(true),
+            Some(Err(cause)) if cause.kind() != ErrorKind::NotFound => {
+                Err(Error::Store(format!("cannot remove {}: {cause}", path.display())))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// The stores of this boot, in order, after a sweep.
+    pub(super) fn names(&self) -> Result<Vec<Name>> {
+        if !self.exists()? {
+            return Ok(Vec::new());
+        }
+        self.sweep();
+        let entries = entries(&self.path).map_err(|cause| error(&self.path, cause))?;
+        let mut names: Vec<_> =
+            entries.filter(|it| it.boot == self.boot).filter_map(|it| it.name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Removes the files of earlier boots, dead creators and dead owners, unless they are in use:
+    /// an owner in another container looks dead from here.
+    fn sweep(&self) {
+        let mut running = std::collections::HashMap::new();
+        for Entry { path, boot, name } in entries(&self.path).into_iter().flatten() {
+            let wanted = name.is_some_and(|name| {
+                name.owner().is_none_or(|it| *running.entry(it).or_insert_with(|| it.is_running()))
+            });
+            if boot != self.boot || !wanted {
+                file::remove_if_unused(&path);
+            }
+        }
+    }
+}
+
+fn entries(directory: &Path) -> io::Result<impl Iterator<Item = Entry>> {
+    Ok(fs::read_dir(directory)?.filter_map(|entry| Entry::parse(entry.ok()?.path())))
+}

@@ -1,0 +1,117 @@
+//! The first page of a store's file. Any change to the format, here or in the blocks that
+//! [`Local`](crate::store::local::Local) lays out, needs a new [`VERSION`].
+
+use std::sync::atomic::AtomicU64;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::os;
+use crate::{
+    clock::Clock,
+    store::{
+        local::{memory::PAGE, private::random_seed},
+        open::{LEAST_MEMORY, MOST_MEMORY},
+    },
+};
+
+const MAGIC: [u8; 8] = *b"tidegate";
+pub(super) const VERSION: u64 = 1;
+
+/// A hash with no secret, for checksums and file names. It is part of the format.
+pub(super) fn digest(bytes: &[u8]) -> u64 {
+    rapidhash::v3::rapidhash_v3(bytes)
+}
+
+/// What is written before the file gets its name, and never changes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Header {
+    magic: [u8; 8],
+    version: u64,
+    /// Of the fields that follow.
+    checksum: u64,
+    /// The most bytes that the file may grow to.
+    pub(super) capacity: u64,
+    boot: u64,
+    clock_offset: i64,
+    pub(super) epoch: u64,
+    pub(super) seed: [u64; 8],
+    /// The start of an automatic store's scope, padded with zeros. It is only ever shown.
+    scope: [u8; 256],
+}
+
+/// The first page, as it is mapped.
+#[repr(C)]
+pub(super) struct FirstPage {
+    _header: [AtomicU64; 64],
+    /// The bytes after this page that have been handed out.
+    pub(super) used: AtomicU64,
+    /// How many of them hold named limiters, as opposed to their keys.
+    pub(super) named: AtomicU64,
+    /// Runs of pages that were handed back. Zero is none.
+    pub(super) spares: [AtomicU64; 62],
+    /// The newest record of each list of the catalog. Zero is none.
+    pub(super) lists: [AtomicU64; 384],
+}
+
+const _: () = assert!(size_of::<FirstPage>() as u64 == PAGE && size_of::<Header>() <= 512);
+
+impl Header {
+    pub(super) fn new(max_memory: u64, scope: &str) -> crate::Result<Self> {
+        let mut header = Self {
+            magic: MAGIC,
+            version: VERSION,
+            capacity: max_memory / PAGE * PAGE,
+            epoch: Clock::System.epoch(),
+            seed: random_seed()?,
+            ..Self::zeroed()
+        };
+        header.scope.iter_mut().zip(scope.bytes()).for_each(|(to, from)| *to = from);
+        Ok(header)
+    }
+
+    /// The bytes that start a file that is made by this process, in this boot.
+    pub(super) fn sealed(mut self, boot: u64) -> Vec<u8> {
+        (self.boot, self.clock_offset) = (boot, os::clock_offset());
+        self.checksum = self.sum();
+        bytemuck::bytes_of(&self).into()
+    }
+
+    /// The header of a file that starts with `page`, or why this process cannot use the file.
+    pub(super) fn read(page: &[u8], boot: u64) -> Result<Self, String> {
+        const REMEDY: &str = "stop its users and remove it, or choose another store name";
+        if page.iter().zip(MAGIC).any(|(found, wanted)| *found != wanted) {
+            return Err(format!("it is corrupt, or not a tidegate store; {REMEDY}"));
+        }
+        if (page.len() as u64) < PAGE {
+            return Err(format!("it is truncated; {REMEDY}"));
+        }
+        let header: Self = bytemuck::pod_read_unaligned(&page[..size_of::<Self>()]);
+        if header.version != VERSION {
+            return Err(format!(
+                "it has format version {}, and this tidegate reads version {VERSION}; {REMEDY}",
+                header.version
+            ));
+        }
+        if header.checksum != header.sum()
+            || !(LEAST_MEMORY..=MOST_MEMORY).contains(&header.capacity)
+        {
+            return Err(format!("its header is corrupt; {REMEDY}"));
+        }
+        if header.boot != boot {
+            return Err(format!("it was copied from another boot or host; {REMEDY}"));
+        }
+        if header.clock_offset != os::clock_offset() {
+            return Err("it was made in another time namespace, whose clock differs".into());
+        }
+        Ok(header)
+    }
+
+    pub(super) fn scope(&self) -> String {
+        String::from_utf8_lossy(&self.scope).trim_end_matches('\0').into()
+    }
+
+    fn sum(&self) -> u64 {
+        digest(&bytemuck::bytes_of(self)[std::mem::offset_of!(Self, capacity)..])
+    }
+}

@@ -1,0 +1,49 @@
+//! All that shared memory needs to know of the operating system.
+//!
+//! | Item | What it does |
+//! |---|---|
+//! | `directory_name` | names this user's directory |
+//! | `create_private_directory`, `check_private_directory`, `open_private` | keep others out |
+//! | `prepare`, `back`, `room` | size a new file, back pages of it, and say how many could be |
+//! | `is_unlinked`, `user_of_unlinked` | notice a removed store, from inside and from outside |
+//! | `boot`, `clock_offset` | say which clock the times in a file are on |
+//! | `started`, `forked_from`, `pid_namespace` | find and identify an automatic store's owner |
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod linux;
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+mod portable;
+#[cfg(unix)]
+mod unix;
+
+#[cfg(target_vendor = "apple")]
+#[path = "apple.rs"]
+mod system;
+#[cfg(windows)]
+#[path = "windows.rs"]
+mod system;
+#[cfg(not(any(target_os = "linux", target_os = "android", target_vendor = "apple", windows)))]
+#[path = "unsupported.rs"]
+mod system;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(super) use self::linux::*;
+#[cfg(unix)]
+pub(super) use self::unix::*;
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+pub(super) use self::{portable::*, system::*};
+
+/// Has the first `handler` that it is given run when this process, or a fork of it, exits.
+pub(super) fn at_exit(handler: extern "C" fn()) {
+    unsafe extern "C" {
+        fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    // `Relaxed`: it guards no data.
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !REGISTERED.swap(true, Relaxed) {
+        // SAFETY: C's own function, given a handler that takes nothing and cannot unwind.
+        unsafe { atexit(handler) };
+    }
+}
