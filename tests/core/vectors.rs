@@ -27,7 +27,7 @@ fn policy(declared: &Value) -> Policy {
 
 #[test]
 fn every_worked_example_holds_with_and_without_a_key() {
-    let vectors: Value = serde_json::from_str(include_str!("data/vectors.json")).unwrap();
+    let vectors: Value = serde_json::from_str(include_str!("../data/vectors.json")).unwrap();
     let cases = vectors["cases"].as_array().unwrap();
     assert_eq!(cases.len(), 16);
     for (case, key) in cases.iter().flat_map(|case| [(case, None), (case, Some("key"))]) {
