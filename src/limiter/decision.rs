@@ -20,7 +20,6 @@ use crate::{
 /// assert!(refusal.retry_after().as_secs() <= 60);
 /// # Ok::<(), tidegate::Error>(())
 /// ```
-#[must_use]
 pub struct Decision {
     pub(crate) outcome: Outcome,
     pub(crate) origin: Origin,

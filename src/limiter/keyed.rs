@@ -38,21 +38,25 @@ impl KeyedLimiter {
     }
 
     /// Like [`Self::allow`], with the details.
+    #[must_use]
     pub fn check(&self, key: impl Key) -> Decision {
         self.check_n(key, 1)
     }
 
     /// Like [`Self::allow_n`], with the details.
+    #[must_use]
     pub fn check_n(&self, key: impl Key, cost: impl Cost) -> Decision {
         self.0.check(self.0.identify(key), cost, Mode::TAKE).unwrap_or_else(Decision::failed)
     }
 
     /// Whether one permit is there. It spends nothing.
+    #[must_use]
     pub fn peek(&self, key: impl Key) -> Decision {
         self.peek_n(key, 1)
     }
 
     /// Whether `cost` is there. It spends nothing.
+    #[must_use]
     pub fn peek_n(&self, key: impl Key, cost: impl Cost) -> Decision {
         self.0.check(self.0.identify(key), cost, Mode::Peek).unwrap_or_else(Decision::failed)
     }

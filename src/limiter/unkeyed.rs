@@ -41,21 +41,25 @@ impl Limiter {
     }
 
     /// Like [`Self::allow`], with the details.
+    #[must_use]
     pub fn check(&self) -> Decision {
         self.0.check(NO_KEY)
     }
 
     /// Like [`Self::allow_n`], with the details.
+    #[must_use]
     pub fn check_n(&self, cost: impl Cost) -> Decision {
         self.0.check_n(NO_KEY, cost)
     }
 
     /// Whether one permit is there. It spends nothing.
+    #[must_use]
     pub fn peek(&self) -> Decision {
         self.0.peek(NO_KEY)
     }
 
     /// Whether `cost` is there. It spends nothing.
+    #[must_use]
     pub fn peek_n(&self, cost: impl Cost) -> Decision {
         self.0.peek_n(NO_KEY, cost)
     }
