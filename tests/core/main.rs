@@ -1,6 +1,16 @@
 //! The algorithms, the keyed table and the verbs, through the public API and in private memory.
 
+mod adaptive;
+mod allocation;
+mod bad_input;
+mod control;
+mod decisions;
+mod memory;
 mod oracle;
 mod promises;
+mod range;
+mod rates;
 mod support;
+mod threads;
 mod vectors;
+mod waiting;

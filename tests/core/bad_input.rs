@@ -1,0 +1,78 @@
+//! Policies, settings and costs that cannot be used.
+
+use std::{fmt::Debug, time::Duration};
+
+use tidegate::*;
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_invalid(result: Result<impl Debug>, cause: &str) {
+    match result {
+        Err(Error::Invalid(message)) => assert!(message.contains(cause), "{message}"),
+        other => panic!("expected an error about {cause:?}, not {other:?}"),
+    }
+}
+
+#[test]
+fn a_policy_that_cannot_be_represented_names_one_that_can() {
+    assert_invalid(Limiter::new("2.5/s"), "TokenBucket");
+    assert_invalid(Limiter::new("10,000,000,000/s"), "TokenBucket");
+    assert_invalid(Limiter::new(FixedWindow::new(rate("10,000,000,000/ms"))), "TokenBucket");
+    assert_invalid(Limiter::new(SlidingLog::new(rate("1,000,000/day"))), "SlidingWindow");
+    assert_invalid(Limiter::new(WarmUp::new(rate("1/s"), Duration::ZERO)), "LeakyBucket");
+}
+
+#[test]
+fn a_parameter_out_of_range_is_named() {
+    let rate = rate("10/s");
+    for number in [0, u64::MAX] {
+        assert_invalid(
+            Limiter::new(SlidingWindow::new(rate).sub_windows(number)),
+            "sub_windows must",
+        );
+        assert_invalid(Limiter::new(TokenBucket::new(rate).burst(number)), "burst must");
+        assert_invalid(Limiter::new(LeakyBucket::new(rate).capacity(number)), "capacity must");
+        assert_invalid(Limiter::builder(rate).max_memory(number).build(), "max_memory must");
+    }
+    for factor in [0.5, -3.0, f64::NAN, f64::INFINITY] {
+        let policy = WarmUp::new(rate, secs(1)).cold_factor(factor);
+        assert_invalid(Limiter::new(policy), "cold_factor must");
+    }
+    assert_invalid(Rate::new(1, Duration::ZERO), "period is zero");
+    assert_invalid(Rate::new(1, Duration::MAX), "longer than");
+    assert_invalid(Limiter::new(Vec::<Policy>::new()), "not 0");
+    assert_invalid(Limiter::new(vec![rate; 17]), "not 17");
+}
+
+#[test]
+fn a_cost_with_the_wrong_number_of_parts_spends_nothing() {
+    let (limiter, _) = unkeyed("1/s; 1/day");
+    assert!(!limiter.allow_n([1]));
+    let refusal = limiter.check_n([1, 1, 1]);
+    assert!(!refusal.allowed() && refusal.error().unwrap().to_string().contains("cost needs"));
+    assert_invalid(limiter.acquire_n([1], None), "cost needs");
+    assert!(limiter.allow());
+}
+
+#[test]
+fn a_cost_that_can_never_fit_fails_at_once_and_spends_nothing() {
+    for policy in every_policy("5/s") {
+        let (limiter, clock) = keyed(policy);
+        let Err(Error::RateLimited(refusal)) = limiter.acquire_n("key", u64::MAX, None) else {
+            panic!("{policy} did not refuse");
+        };
+        assert_eq!((refusal.retry_after(), clock.now()), (Duration::MAX, Duration::ZERO));
+        assert!(limiter.allow("key"), "{policy}");
+    }
+}
+
+#[test]
+fn only_an_admission_can_be_settled_and_only_a_bucket_reserved() {
+    let (limiter, _) = unkeyed("1/s");
+    assert_invalid(limiter.reserve(None), "use acquire");
+    assert_invalid(limiter.peek().settle(1), "only an admitted call");
+    assert!(limiter.allow());
+    assert_invalid(limiter.check().settle(0), "only an admitted call");
+    assert!(!limiter.allow());
+}
