@@ -110,3 +110,18 @@ fn overlapping_pauses_end_at_the_latest_and_spare_other_keys() {
     assert_eq!(limiter.peek("alice").retry_after(), secs(9));
     assert_eq!(limiter.peek("bob").retry_after(), secs(5));
 }
+
+#[test]
+fn a_refund_after_the_key_has_lost_its_slot_mints_nothing() {
+    for policy in bursting("5/s") {
+        let (limiter, clock) = keyed(policy);
+        let late: Vec<_> = (0..20).map(|key| limiter.check_n(key, 5)).collect();
+        clock.advance(secs(2));
+        (100..2_000).for_each(|stranger| assert!(limiter.allow(stranger)));
+        for (key, admission) in late.into_iter().enumerate() {
+            assert!(limiter.allow_n(key, 5));
+            admission.settle(0).unwrap();
+            assert!(!limiter.allow(key), "{policy}");
+        }
+    }
+}

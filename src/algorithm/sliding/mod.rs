@@ -282,7 +282,11 @@ impl Algorithm for Sliding {
         surplus: u64,
         clock: impl Fn() -> Moment,
     ) {
-        self.release(cell, expiry, surplus, self.ticks(clock().now).0);
+        // Once the permits have expired the key may have left, and come back to another ring.
+        let seen = self.ticks(clock().now).0;
+        if expiry > seen {
+            self.release(cell, expiry, surplus, seen);
+        }
     }
 
     fn reset(&self, cell: &impl Cell) {
