@@ -51,3 +51,13 @@ fn keys_that_owe_nothing_make_room_by_themselves() {
         assert_eq!(overflowed(&limiter), 0, "{policy}");
     }
 }
+
+#[test]
+fn most_of_the_cap_holds_keys_before_any_key_overflows() {
+    // At this cap the fourth level is the last, and half of the table.
+    let bytes = 150 << 10;
+    let (limiter, _) = capped(TokenBucket::new(rate("1/hour")), bytes);
+    let held = (0..).take_while(|key| limiter.allow(key) && overflowed(&limiter) == 0).count();
+    let slots = bytes as usize / 16;
+    assert!((slots * 6 / 10..slots).contains(&held), "{held} keys in room for {slots}");
+}

@@ -99,7 +99,8 @@ impl<'a> Region<'a> {
 
 #[inline(always)]
 fn scatter(tag: Tag, level: usize, range: usize) -> usize {
-    let bits = tag.0.rotate_left(level as u32 * 19);
+    // Rotating alone would bring the tag's two fixed bits near the top on some levels.
+    let bits = tag.0.rotate_left(level as u32 * 19).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     ((u128::from(bits) * range as u128) >> 64) as usize
 }
 
