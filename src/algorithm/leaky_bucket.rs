@@ -78,6 +78,10 @@ impl Algorithm for LeakyBucket {
         turn.line.until(turn.now, turn.free.saturating_sub(most_queued))
     }
 
+    fn has_queue(&self) -> bool {
+        self.capacity.is_some()
+    }
+
     fn is_idle(&self, state: u64, at: Moment) -> bool {
         state <= Line::new(at.tuning).credit(at.now)
     }

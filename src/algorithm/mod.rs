@@ -106,6 +106,11 @@ pub(crate) trait Algorithm {
         0
     }
 
+    /// Whether its balance is room in a queue, rather than permits to be had now.
+    fn has_queue(&self) -> bool {
+        false
+    }
+
     /// Whether forgetting this state would change no decision.
     fn is_idle(&self, state: u64, at: Moment) -> bool;
 

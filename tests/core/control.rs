@@ -125,3 +125,12 @@ fn a_refund_after_the_key_has_lost_its_slot_mints_nothing() {
         }
     }
 }
+
+#[test]
+fn a_pause_does_not_fill_a_leaky_buckets_queue() {
+    let (limiter, clock) = unkeyed(LeakyBucket::new(rate("10/s")).capacity(5));
+    limiter.pause(secs(3)).unwrap();
+    assert!(!limiter.allow());
+    limiter.acquire(None).unwrap();
+    assert_eq!(clock.now(), secs(3));
+}

@@ -11,7 +11,7 @@ use super::{
     request::{Action, Quote},
 };
 use crate::{
-    algorithm::NEVER,
+    algorithm::{Algorithm, NEVER, with_algorithm},
     policy::TALLEST_STACK,
     store::{Mode, Outcome, PerLimit, Reading},
     sync::{Backoff, Ordering::Relaxed},
@@ -58,7 +58,9 @@ impl Local {
                 if paused > quote.now {
                     reading.wait = reading.wait.max(paused - quote.now);
                     reading.reset_after = reading.reset_after.max(paused - quote.now);
-                    reading.remaining = 0;
+                    if !with_algorithm!(&limit.algorithm, it => it.has_queue()) {
+                        reading.remaining = 0;
+                    }
                 }
                 if reading.wait > 0 {
                     ready = ready.max(quote.now.saturating_add(reading.wait));
