@@ -112,11 +112,12 @@ impl Adaptive {
         let (core, policies) = (&self.limiter.0, self.limiter.policies());
         let old = core.store().counts()?;
         let new = policies.iter().zip(&old).zip(&self.floors).map(|((policy, &count), &floor)| {
-            let (count, floor) = match policy.is_window() {
+            let (new, floor) = match policy.is_window() {
                 true => (change(count, policy).floor(), (floor - 1e-9).ceil().max(1.0)),
                 false => (change(count, policy), floor),
             };
-            count.max(floor)
+            // A rate that somebody has set below the floor is not raised by a failure.
+            new.max(floor.min(count))
         });
         let new: Vec<f64> = new.collect();
         self.climb_at.store(from.saturating_add(self.interval()), Relaxed);

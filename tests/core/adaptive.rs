@@ -62,3 +62,11 @@ fn a_floor_out_of_range_is_refused() {
         assert!(error.to_string().contains("floor"), "{error}");
     }
 }
+
+#[test]
+fn overload_never_raises_a_rate_that_was_set_below_the_floor() {
+    let (adaptive, limiter, _) = steered("100/s", "10/s");
+    limiter.set_rate(&[rate("2/s")]).unwrap();
+    adaptive.overloaded(None).unwrap();
+    assert_eq!(count(&limiter), 2.0);
+}
