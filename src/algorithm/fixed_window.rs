@@ -40,6 +40,9 @@ impl FixedWindow {
     }
 
     fn until_next(&self, view: &View) -> u64 {
+        if view.next >= self.tally.end() {
+            return NEVER;
+        }
         view.next.saturating_mul(self.rate.period).saturating_sub(view.time).max(1)
     }
 }

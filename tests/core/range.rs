@@ -113,3 +113,14 @@ fn a_log_of_ten_thousand_frees_each_permit_on_time() {
         clock.advance(ms(1));
     }
 }
+
+#[test]
+fn a_window_that_outlives_its_clock_fails_a_wait_rather_than_hanging() {
+    let yearly = rate("1/year");
+    for policy in [Policy::from(yearly), FixedWindow::new(yearly).into()] {
+        let (limiter, clock) = unkeyed(policy);
+        let served = (0..100).take_while(|_| limiter.acquire(None).is_ok()).count();
+        assert!((16..100).contains(&served), "{policy}: {served}");
+        assert_eq!(clock.now(), YEAR * (served as u32 - 1));
+    }
+}

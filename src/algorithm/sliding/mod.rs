@@ -120,6 +120,9 @@ impl Sliding {
     }
 
     fn nanos_until(&self, view: &View, expiry: u64) -> u64 {
+        if expiry >= self.tally.end() {
+            return NEVER;
+        }
         expiry.saturating_mul(self.tick.get()).saturating_sub(view.now)
     }
 
