@@ -131,6 +131,11 @@ impl Line {
         }
     }
 
+    /// Nanoseconds from `now` until the credit has no room left for the dearest charge.
+    pub(super) fn horizon(self, now: u64) -> u64 {
+        self.until(now, u64::MAX - 2 * LARGEST)
+    }
+
     #[inline(always)]
     fn exact(self, time: u64) -> u128 {
         u128::from(time) * u128::from(self.slope)

@@ -82,6 +82,10 @@ impl Algorithm for LeakyBucket {
         self.capacity.is_some()
     }
 
+    fn horizon(&self, at: Moment) -> u64 {
+        Line::new(at.tuning).horizon(at.now)
+    }
+
     fn is_idle(&self, state: u64, at: Moment) -> bool {
         state <= Line::new(at.tuning).credit(at.now)
     }

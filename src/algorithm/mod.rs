@@ -106,6 +106,11 @@ pub(crate) trait Algorithm {
         0
     }
 
+    /// Nanoseconds until the last turn that a state can hold.
+    fn horizon(&self, _at: Moment) -> u64 {
+        NEVER
+    }
+
     /// Whether its balance is room in a queue, rather than permits to be had now.
     fn has_queue(&self) -> bool {
         false

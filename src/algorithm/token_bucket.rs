@@ -90,6 +90,10 @@ impl Algorithm for TokenBucket {
         }
     }
 
+    fn horizon(&self, at: Moment) -> u64 {
+        Line::new(at.tuning).horizon(at.now)
+    }
+
     fn is_idle(&self, state: u64, at: Moment) -> bool {
         state <= Line::new(at.tuning).credit(at.now)
     }

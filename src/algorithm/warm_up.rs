@@ -137,6 +137,10 @@ impl Algorithm for WarmUp {
         view.turn.balance(self.charge(view, spent))
     }
 
+    fn horizon(&self, at: Moment) -> u64 {
+        Line::new(at.tuning).horizon(at.now)
+    }
+
     fn is_idle(&self, state: u64, at: Moment) -> bool {
         let cold_at = state.saturating_add(self.hot.max(self.patience));
         state == 0 || cold_at <= Line::new(at.tuning).credit(at.now)

@@ -124,3 +124,22 @@ fn a_window_that_outlives_its_clock_fails_a_wait_rather_than_hanging() {
         assert_eq!(clock.now(), YEAR * (served as u32 - 1));
     }
 }
+
+#[test]
+fn a_turn_too_far_off_to_represent_is_refused() {
+    let fast = rate("10,000,000,000/s");
+    let bucket = TokenBucket::new(fast).burst(1 << 60);
+    for policy in
+        [Policy::from(bucket), LeakyBucket::new(fast).into(), WarmUp::new(fast, ms(1)).into()]
+    {
+        let (limiter, _) = unkeyed(policy);
+        let turns = (0..40).map_while(|_| limiter.reserve_n(1 << 60, None).ok());
+        let delays: Vec<_> = turns.map(|turn| turn.delay()).collect();
+        assert!((10..40).contains(&delays.len()), "{policy}");
+        assert!(delays.windows(2).all(|pair| pair[1] - pair[0] > 3 * YEAR), "{policy}");
+
+        let (limiter, _) = unkeyed(policy);
+        limiter.pause(60 * YEAR).unwrap();
+        assert!(matches!(limiter.reserve(None), Err(Error::RateLimited(_))), "{policy}");
+    }
+}

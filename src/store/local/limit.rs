@@ -114,6 +114,12 @@ impl Limit {
         })
     }
 
+    /// Whether a turn this many nanoseconds away can be booked.
+    pub(super) fn reaches(&self, wait: u64, clock: &Clock) -> bool {
+        wait == 0
+            || with_algorithm!(&self.algorithm, it => wait <= it.horizon(self.moment(it.declared(), clock)))
+    }
+
     pub(super) fn count(&self) -> f64 {
         with_algorithm!(&self.algorithm, it => it.count(self.head.tuning.load(Acquire) ^ it.declared()))
     }

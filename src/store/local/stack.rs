@@ -76,6 +76,9 @@ impl Local {
                     })
                 }
                 Mode::Reserve { patience } if wait <= patience && ready != NEVER => {
+                    if !self.limits.iter().all(|limit| limit.reaches(wait, &self.clock)) {
+                        return;
+                    }
                     if crowded > 0 {
                         // The same call passes as soon as the queue has room.
                         return outcome
