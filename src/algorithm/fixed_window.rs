@@ -67,7 +67,7 @@ impl Algorithm for FixedWindow {
     fn view(&self, state: u64, _: &[AtomicU64], at: Moment) -> View {
         let time = at.now.saturating_add(self.phase);
         let (next, stored) =
-            ((time / self.period + 1).min(self.tally.end()), self.tally.time(state));
+            ((time / self.period).saturating_add(1).min(self.tally.end()), self.tally.time(state));
         let used = if stored >= next { self.tally.count(state) } else { 0 };
         View { time, next: next.max(stored), used, limit: at.tuning as u64 }
     }

@@ -199,7 +199,8 @@ impl Waiter {
 
     fn is_hopeless(&self, outcome: &Outcome) -> bool {
         let wait = outcome.wait();
-        wait == NEVER || wait > 0 && self.core.clock.now().saturating_add(wait) > self.deadline
+        let ends = || self.core.clock.now().checked_add(wait);
+        wait == NEVER || wait > 0 && ends().is_none_or(|end| end > self.deadline)
     }
 
     /// Whether joining would pass a leaky bucket's capacity.

@@ -2,6 +2,7 @@
 
 use std::{fmt::Debug, time::Duration};
 
+use proptest::{prelude::*, sample::select};
 use tidegate::*;
 
 use crate::support::*;
@@ -75,4 +76,47 @@ fn only_an_admission_can_be_settled_and_only_a_bucket_reserved() {
     assert!(limiter.allow());
     assert_invalid(limiter.check().settle(0), "only an admitted call");
     assert!(!limiter.allow());
+}
+
+fn extreme() -> impl Strategy<Value = u64> {
+    prop_oneof![0..4u64, (0..64u32).prop_map(|bit| 1 << bit), select(&[u64::MAX - 1, u64::MAX][..])]
+}
+
+proptest! {
+    #![proptest_config(seeded(1_500))]
+
+    /// Debug builds panic on overflow, so this checks the arithmetic too.
+    #[test]
+    fn extreme_numbers_never_panic_or_hang(
+        (kind, count, period, parameter) in (0..6, extreme(), extreme(), extreme()),
+        steps in proptest::collection::vec((0..8, extreme(), extreme()), 30),
+    ) {
+        let nanos = Duration::from_nanos;
+        let Ok(rate) = Rate::new(count, nanos(period)) else { return Ok(()) };
+        let policy: Policy = match kind {
+            0 => FixedWindow::new(rate).into(),
+            1 => SlidingWindow::new(rate).sub_windows(parameter % 1_000).into(),
+            2 => SlidingLog::new(rate).into(),
+            3 => TokenBucket::new(rate).burst(parameter).into(),
+            4 => LeakyBucket::new(rate).capacity(parameter).into(),
+            _ => WarmUp::new(rate, nanos(parameter)).into(),
+        };
+        let clock = ManualClock::new();
+        let Ok(limiter) = KeyedLimiter::builder(policy).clock(clock.clone()).build() else {
+            return Ok(());
+        };
+        for (verb, first, second) in steps {
+            let key = (second % 3 > 0).then_some(second % 3);
+            let result = match verb {
+                0 => Ok(clock.advance(nanos(first))),
+                1 => limiter.pause(nanos(first), key),
+                2 => Rate::new(first, rate.period()).and_then(|rate| limiter.set_rate(&[rate])),
+                3 => limiter.reserve_n(key, first, None).and_then(|turn| turn.settle(second)),
+                4 => limiter.acquire_n(key, first, Some(nanos(second))).map(drop),
+                5 => limiter.reset(key),
+                _ => limiter.check_n(key, first).settle(second),
+            };
+            prop_assert!(!matches!(result, Err(Error::Store(_))));
+        }
+    }
 }
