@@ -53,11 +53,11 @@ fn keys_that_owe_nothing_make_room_by_themselves() {
 }
 
 #[test]
-fn most_of_the_cap_holds_keys_before_any_key_overflows() {
+fn a_full_table_holds_keys_in_most_of_its_memory() {
     // At this cap the fourth level is the last, and half of the table.
     let bytes = 150 << 10;
-    let (limiter, _) = capped(TokenBucket::new(rate("1/hour")), bytes);
-    let held = (0..).take_while(|key| limiter.allow(key) && overflowed(&limiter) == 0).count();
-    let slots = bytes as usize / 16;
-    assert!((slots * 6 / 10..slots).contains(&held), "{held} keys in room for {slots}");
+    let ((limiter, _), slots) = (capped(TokenBucket::new(rate("9/hour")), bytes), bytes / 16);
+    (0..2 * slots).for_each(|key| _ = limiter.allow(key));
+    let held = 2 * slots - overflowed(&limiter);
+    assert!((slots * 3 / 4..slots).contains(&held), "{held} keys in room for {slots}");
 }
