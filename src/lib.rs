@@ -25,9 +25,13 @@ mod python;
 mod rate;
 mod store;
 mod sync;
+#[cfg(feature = "tower")]
+pub mod tower;
 #[cfg(any(feature = "tower", feature = "python"))]
 mod web;
 
+#[cfg(feature = "tower")]
+pub use self::tower::RateLimitLayer;
 pub use self::{
     clock::ManualClock,
     error::{Error, Result},

@@ -1,6 +1,8 @@
 //! The verbs, over any store. [`Limiter`], [`KeyedLimiter`] and Python are thin faces of [`Core`].
 
 mod adaptive;
+#[cfg(feature = "tokio")]
+pub(crate) mod asynchronous;
 mod builder;
 pub(crate) mod cost;
 mod decision;

@@ -27,7 +27,7 @@ fn without_zone(text: &str) -> &str {
 ///
 /// One IPv6 subscriber holds a whole /64, and could otherwise take a new budget for each request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Client(Option<IpAddr>);
+pub struct Client(Option<IpAddr>);
 
 impl Client {
     pub(crate) fn new(address: Option<IpAddr>) -> Self {

@@ -8,8 +8,9 @@ mod proxies;
 mod quotas;
 mod report;
 
+pub use self::address::Client;
 pub(crate) use self::{
-    address::{Client, parse_address},
+    address::parse_address,
     proxies::Proxies,
     quotas::Quotas,
     report::{Header, PROBLEM_JSON, Report},

@@ -1,0 +1,88 @@
+//! The ready key functions.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, LazyLock, Once},
+};
+
+use axum::extract::{ConnectInfo, connect_info::MockConnectInfo};
+use http::{Extensions, HeaderName, HeaderValue, request::Parts};
+use tonic::transport::server::TcpConnectInfo;
+
+use crate::{
+    Result,
+    web::{Client, Proxies},
+};
+
+static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+/// The default key: the peer that the server reports.
+///
+/// It knows axum's `ConnectInfo<SocketAddr>` and tonic's `TcpConnectInfo`. Under any other server,
+/// put the peer's [`SocketAddr`] in the request's extensions. Requests with no peer share one budget.
+///
+/// ```
+/// use tidegate::{KeyedLimiter, RateLimitLayer, tower::peer_address};
+///
+/// let per_client_and_method = RateLimitLayer::new(KeyedLimiter::new("10/second")?)
+///     .key(|request| (peer_address(request), request.method.is_safe() as u8));
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+pub fn peer_address(request: &Parts) -> Client {
+    static NONE: LazyLock<TrustedProxies> = LazyLock::new(|| TrustedProxies(Arc::default()));
+    NONE.client(request)
+}
+
+/// The proxies whose `X-Forwarded-For` is believed.
+///
+/// The header is read from the right, and only as far as trusted proxies wrote it, so a client
+/// cannot choose its own key.
+///
+/// ```
+/// use tidegate::{KeyedLimiter, RateLimitLayer, tower::TrustedProxies};
+///
+/// let layer = RateLimitLayer::new(KeyedLimiter::new("100/hour")?)
+///     .trusted_proxies(TrustedProxies::networks(["10.0.0.0/8", "::1"])?);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct TrustedProxies(Arc<Proxies>);
+
+impl TrustedProxies {
+    /// Trusts peers at these addresses or in these networks.
+    pub fn networks(networks: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
+        Ok(Self(Proxies::networks(networks)?.into()))
+    }
+
+    /// Trusts the nearest `hops` proxies, at most 32, whatever their addresses. That is safe only
+    /// if no request can go round them.
+    pub fn hops(hops: usize) -> Result<Self> {
+        Ok(Self(Proxies::hops(hops)?.into()))
+    }
+
+    /// The client behind these proxies. If the header is missing or broken, it is the last
+    /// trusted proxy.
+    pub fn client(&self, request: &Parts) -> Client {
+        static WARNING: Once = Once::new();
+        let lines = request.headers.get_all(&FORWARDED_FOR).into_iter();
+        let client = self.0.client(peer(&request.extensions), lines.map(HeaderValue::as_bytes));
+        if client == Client::new(None) {
+            WARNING.call_once(|| {
+                log::warn!(
+                    target: "tidegate",
+                    "the server reports no peer address, so all such clients share one budget; \
+                     under axum, serve into_make_service_with_connect_info::<SocketAddr>()"
+                );
+            });
+        }
+        client
+    }
+}
+
+fn peer(extensions: &Extensions) -> Option<IpAddr> {
+    let axum = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0);
+    axum.or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr())
+        .or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0))
+        .or_else(|| extensions.get::<SocketAddr>().copied())
+        .map(|address| address.ip())
+}
