@@ -69,6 +69,15 @@ impl Line {
         Some(place)
     }
 
+    /// The costs ahead of a newcomer, who is last or nearly so.
+    fn ahead_of(&self, ticket: u64) -> PerLimit<u64> {
+        let ahead = |(at, all): (usize, &u128)| {
+            let behind = self.places.range(ticket..).map(|(_, place)| u128::from(place.costs[at]));
+            u64::try_from(all - behind.sum::<u128>()).unwrap_or(u64::MAX)
+        };
+        self.queued.iter().enumerate().map(ahead).collect()
+    }
+
     fn first(&self) -> Option<(u64, &Place)> {
         self.places.first_key_value().map(|(ticket, place)| (*ticket, place))
     }
@@ -100,17 +109,29 @@ impl Lines {
         self.count.load(Relaxed) > 0 && self.lock().contains_key(&key)
     }
 
-    /// Joins the line if `ticket` is `None`, and says where the waiter stands.
-    pub(super) fn stand(&self, key: KeyId, ticket: &mut Option<u64>, place: Place) -> Position {
+    /// The next ticket. Lines are in the order of their tickets.
+    pub(super) fn draw(&self) -> u64 {
+        self.tickets.fetch_add(1, Relaxed)
+    }
+
+    /// Joins the line if `ticket` is `None`, with the ticket `drawn` or a new one, and says where
+    /// the waiter stands.
+    pub(super) fn stand(
+        &self,
+        key: KeyId,
+        ticket: &mut Option<u64>,
+        drawn: Option<u64>,
+        place: Place,
+    ) -> Position {
         let mut lines = self.lock();
         let line = lines.entry(key).or_insert_with(|| {
             self.count.fetch_add(1, Relaxed);
             let queued = PerLimit::from_elem(0, place.costs.len());
             Line { places: BTreeMap::new(), queued, expected: Instant::now() }
         });
-        let saturated = |sum: &u128| u64::try_from(*sum).unwrap_or(u64::MAX);
-        let ahead = ticket.is_none().then(|| line.queued.iter().map(saturated).collect());
-        let ticket = *ticket.get_or_insert_with(|| self.tickets.fetch_add(1, Relaxed));
+        let joins = ticket.is_none();
+        let ticket = *ticket.get_or_insert_with(|| drawn.unwrap_or_else(|| self.draw()));
+        let ahead = joins.then(|| line.ahead_of(ticket));
         let (driver, replaced) = (place.driver, line.remove(ticket));
         line.queued.iter_mut().zip(&place.costs).for_each(|(sum, cost)| *sum += u128::from(*cost));
         line.places.insert(ticket, place);

@@ -44,6 +44,8 @@ pub(crate) struct Waiter {
     started: u64,
     deadline: u64,
     driver: Option<ThreadId>,
+    /// A ticket drawn on arrival, since a remote store's first answers come back in any order.
+    drawn: Option<u64>,
     ticket: Option<u64>,
     /// When the store said to come back, if this waiter has had to wait.
     due: Option<u64>,
@@ -72,6 +74,8 @@ impl Waiter {
     ) -> Result<Self> {
         let (costs, started) = (core.costs(cost)?, core.clock.now());
         let deadline = started.saturating_add(timeout.map_or(NEVER, nanos));
+        // Stepping in ahead of others could take a line past its capacity.
+        let draws = core.is_remote() && core.policies.iter().all(|it| it.capacity().is_none());
         Ok(Self {
             core: core.clone(),
             key,
@@ -79,6 +83,7 @@ impl Waiter {
             started,
             deadline,
             driver: None,
+            drawn: draws.then(|| core.lines.get_or_init(Lines::default).draw()),
             ticket: None,
             due: None,
         })
@@ -135,7 +140,7 @@ impl Waiter {
         loop {
             let place = Place { costs: self.costs.clone(), waker: waker(), driver: self.driver };
             if let Position::Behind { ahead, watches } =
-                lines.stand(self.key, &mut self.ticket, place)
+                lines.stand(self.key, &mut self.ticket, self.drawn, place)
             {
                 return self.wait_behind(ahead, watches);
             }

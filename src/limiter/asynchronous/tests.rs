@@ -181,6 +181,29 @@ async fn settling_stays_off_the_runtime() {
 }
 
 #[tokio::test]
+async fn waiters_keep_their_order_when_answers_overtake() {
+    // The answer to the first waiter, who costs 2, is held until the second stands in line.
+    let ((hold, held), (asks, asked)) = (mpsc::channel::<()>(), mpsc::channel());
+    let held = Mutex::new(held);
+    let (limiter, memory) = remote("2/hour", move |costs| {
+        _ = (costs == [2]).then(|| (held.lock().unwrap().recv(), asks.send(())));
+        Ok(())
+    });
+    assert!(memory.allow_n(2));
+    let first = task::spawn(limiter.acquire_n_async(2, None));
+    let second = task::spawn(limiter.acquire_n_async(1, None));
+    until(|| limiter.0.0.lines.get().is_some_and(|lines| lines.has_waiters(KeyId::NONE))).await;
+    drop(hold);
+    // Only the head of the line asks again and again.
+    for _ in 0..3 {
+        until(|| asked.try_recv().is_ok()).await;
+    }
+    memory.reset().unwrap();
+    until(|| first.is_finished() || second.is_finished()).await;
+    assert!(!second.is_finished());
+}
+
+#[tokio::test]
 async fn a_failed_store_is_reported() {
     let (limiter, _) = remote("9/hour", |_| Err(Error::Store("down".into())));
     assert!(matches!(limiter.check_async().await.error(), Some(Error::Store(_))));
