@@ -8,6 +8,7 @@ pub(super) const NO_KEY: Option<&str> = None;
 /// One budget for all callers. Clones share it. Its verbs are those of [`KeyedLimiter`].
 ///
 /// ```
+/// # #![deny(unused_must_use)]
 /// use tidegate::{Limiter, TokenBucket};
 ///
 /// let limiter = Limiter::new(TokenBucket::new("10/s".parse()?).burst(20))?;
