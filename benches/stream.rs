@@ -40,7 +40,7 @@ async fn stream(limiter: Limiter, blocks: bool) -> Result<f64> {
     let mut copy = async |seconds: usize| -> Result<f64> {
         let (chunks, start) = (BYTES_A_SECOND / CHUNK * seconds, Instant::now());
         for _ in 0..chunks {
-            _ = match blocks {
+            match blocks {
                 true => limiter.acquire_n(CHUNK as u64, None)?,
                 false => limiter.acquire_n_async(CHUNK as u64, None).await?,
             };

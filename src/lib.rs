@@ -12,6 +12,16 @@
 //! assert_eq!(admitted, 100);
 //! # Ok::<(), tidegate::Error>(())
 //! ```
+//!
+//! [`Limiter`] is one budget and [`KeyedLimiter`] is one for each key. A bare rate is a
+//! [`SlidingWindow`]; [`Policy`] lists the other algorithms, and [`Builder`] picks a shared store.
+//! Every failure is an [`Error`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tokio` | `acquire_async`, `check_async` and `settle_async` |
+//! | `tower` | `RateLimitLayer`, for axum and tonic servers and for clients; implies `tokio` |
+//! | `redis` | the Redis stores |
 
 mod algorithm;
 mod clock;
