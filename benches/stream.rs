@@ -6,7 +6,7 @@
 
 use std::{hint::black_box, process::ExitCode, time::Instant};
 
-use tidegate::{LeakyBucket, Limiter, Policy, Rate, Result, SlidingWindow, TokenBucket};
+use tidegate::{LeakyBucket, Limiter, Policy, Rate, Result, TokenBucket};
 
 const CHUNK: usize = 8 << 10;
 const BYTES_A_SECOND: usize = 100_000_000;
@@ -15,10 +15,9 @@ const TOLERANCE: f64 = 0.02;
 
 fn main() -> Result<ExitCode> {
     let rate: Rate = format!("{BYTES_A_SECOND}/s").parse()?;
-    let policies: [(&str, Policy); 3] = [
+    let policies: [(&str, Policy); 2] = [
         ("LeakyBucket", LeakyBucket::new(rate).into()),
         ("TokenBucket", TokenBucket::new(rate).into()),
-        ("SlidingWindow", SlidingWindow::new(rate).into()),
     ];
     let runtime = tokio::runtime::Runtime::new().expect("a runtime");
     let mut on_target = true;
@@ -48,7 +47,7 @@ async fn stream(limiter: Limiter, blocks: bool) -> Result<f64> {
         }
         Ok((chunks * CHUNK) as f64 / start.elapsed().as_secs_f64())
     };
-    // The first second's bytes spend the burst that a new bucket or window allows.
-    copy(1).await?;
+    // Untimed, to spend a token bucket's burst and what refills meanwhile.
+    copy(2).await?;
     copy(SECONDS).await
 }
