@@ -21,6 +21,34 @@ unsafe impl Mappable for AtomicU64 {}
 // SAFETY: one atomic integer.
 unsafe impl Mappable for AtomicU128 {}
 
+/// The low (0) or high (1) half of a 128-bit atomic, with `Acquire` ordering.
+#[inline(always)]
+pub(crate) fn load_half<const HALF: usize>(atomic: &AtomicU128) -> u64 {
+    // A whole load is an indirect call here, unless the build targets a newer processor.
+    #[cfg(all(target_arch = "x86_64", not(tidegate_loom), not(miri)))]
+    {
+        let half;
+        // SAFETY: the address is valid and aligned. Rust forbids mixing sizes of atomic access, but
+        // x86-64 does not: an aligned 8-byte load is atomic, also against `lock cmpxchg16b`, and
+        // has acquire ordering. So it acts as a whole load of which half is dropped. The block is
+        // not `readonly`, which keeps the compiler from moving other accesses across it.
+        unsafe {
+            std::arch::asm!(
+                "mov {half}, qword ptr [{address} + {offset}]",
+                half = lateout(reg) half,
+                address = in(reg) atomic.as_ptr(),
+                offset = const HALF * 8,
+                options(nostack, preserves_flags),
+            );
+        }
+        half
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(tidegate_loom), not(miri))))]
+    {
+        (atomic.load(Ordering::Acquire) >> (HALF * 64)) as u64
+    }
+}
+
 #[cfg(not(tidegate_loom))]
 mod imp {
     pub(crate) use std::sync::atomic::{AtomicU64, fence};

@@ -5,7 +5,7 @@
 
 use crate::{
     algorithm::Cell,
-    sync::{AtomicU64, AtomicU128, Mappable, Ordering::*},
+    sync::{AtomicU64, AtomicU128, Mappable, Ordering::*, load_half},
 };
 
 /// The budget of calls with no key.
@@ -76,9 +76,16 @@ impl Slot {
         (Tag(both as u64), (both >> 64) as u64)
     }
 
+    /// Like [`Self::load`], but the two halves may be from different times. That will do for a
+    /// caller who goes on to [`Self::replace`] them.
+    #[inline(always)]
+    pub(super) fn glance(&self) -> (Tag, u64) {
+        (self.tag(), load_half::<1>(&self.0))
+    }
+
     #[inline(always)]
     pub(super) fn tag(&self) -> Tag {
-        self.load().0
+        Tag(load_half::<0>(&self.0))
     }
 
     #[inline(always)]

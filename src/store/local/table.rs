@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     algorithm::{Algorithm, Cell, Moment},
-    sync::{Ordering::SeqCst, fence},
+    rate::SECOND,
+    sync::{MODEL, Ordering::SeqCst, fence},
 };
 
 pub(super) struct Table {
@@ -37,6 +38,25 @@ enum Sighting<'a> {
     Live(Tenancy<'a>),
     Claimed(Claim<'a>),
 }
+
+/// A slot, and its state at the time.
+type Seen<'a> = (Tenancy<'a>, u64);
+
+/// What there is for a new key.
+enum Vacancy<'a> {
+    /// A slot that is empty, or has owed nothing for a while.
+    Free(Seen<'a>),
+    /// A slot that owes nothing, but did a moment ago. Growing comes first, or busy keys whose
+    /// debts are short would keep evicting each other from a small table.
+    Recent(Seen<'a>),
+    /// Another caller has just put this key in.
+    Taken,
+    /// Every slot that it may take belongs to a key that owes.
+    None,
+}
+
+/// How long a slot counts as [`Vacancy::Recent`], in nanoseconds.
+const RECENT: u64 = if MODEL { 0 } else { SECOND };
 
 impl Table {
     pub(super) fn new(levels: Levels) -> Self {
@@ -105,18 +125,15 @@ impl Table {
                 Some(Sighting::Claimed(claim)) => self.finish(tag, claim, request, &overflowed),
                 None => {
                     let at = (request.clock)();
-                    match self.claim(tag, count, request.algorithm, at) {
-                        Ok(claim) => {
-                            claim.and_then(|claim| self.finish(tag, claim, request, &overflowed))
+                    match self.vacancy(tag, count, request.algorithm, at) {
+                        Vacancy::Taken => None,
+                        Vacancy::Recent(_) | Vacancy::None if self.levels.grow(count, at.now) => {
+                            None
                         }
-                        Err(Full) if self.levels.grow(count, at.now) => None,
-                        Err(Full) => match self.overflow(tag, request) {
-                            Some(report) => {
-                                overflowed();
-                                return report;
-                            }
-                            None => None,
-                        },
+                        Vacancy::Free(seen) | Vacancy::Recent(seen) => self
+                            .claim(tag, seen, request.algorithm)
+                            .and_then(|claim| self.finish(tag, claim, request, &overflowed)),
+                        Vacancy::None => self.overflow(tag, request).inspect(|_| overflowed()),
                     }
                 }
             };
@@ -157,33 +174,47 @@ impl Table {
         None
     }
 
-    /// Claims the first slot that is empty or owes nothing. `None` means that a race was lost, and
-    /// the winner may have been this same key.
-    fn claim(
+    /// The first slot that the key could take.
+    fn vacancy(
         &self,
         tag: Tag,
         count: usize,
         algorithm: &impl Algorithm,
         at: Moment,
-    ) -> Result<Option<Claim<'_>>, Full> {
+    ) -> Vacancy<'_> {
+        let earlier = Moment { now: at.now.saturating_sub(RECENT), ..at };
+        let mut best = Vacancy::None;
         for (level, region) in self.levels.newest_first(count) {
             for (index, slot) in region.probe(tag, level) {
-                let (old, state) = slot.load();
+                let (old, state) = slot.glance();
+                let seen = || (region.cell(index, old), state);
                 if old.claim() == tag.claim() {
-                    return Ok(None);
-                }
-                if old.is_empty() || old.is_live() && algorithm.is_idle(state, at) {
-                    let ready = old.is_empty() || algorithm.retire(state, &region.cell(index, old));
-                    let claim = Claim {
-                        cell: region.cell(index, tag.claim()),
-                        ticket: self.levels.ticket(),
-                    };
-                    let won = ready && slot.replace((old, state), (tag.claim(), claim.ticket));
-                    return Ok(won.then_some(claim));
+                    return Vacancy::Taken;
+                } else if old.is_empty() {
+                    return Vacancy::Free(seen());
+                } else if old.is_live() && algorithm.is_idle(state, at) {
+                    if algorithm.is_idle(state, earlier) {
+                        return Vacancy::Free(seen());
+                    } else if matches!(best, Vacancy::None) {
+                        best = Vacancy::Recent(seen());
+                    }
                 }
             }
         }
-        Err(Full)
+        best
+    }
+
+    /// Claims a slot, if it is still as it was seen.
+    fn claim<'a>(
+        &self,
+        tag: Tag,
+        (old, state): Seen<'a>,
+        algorithm: &impl Algorithm,
+    ) -> Option<Claim<'a>> {
+        let ready = old.tag.is_empty() || algorithm.retire(state, &old);
+        let claim =
+            Claim { cell: Tenancy { tag: tag.claim(), ..old }, ticket: self.levels.ticket() };
+        (ready && old.slot.replace((old.tag, state), (tag.claim(), claim.ticket))).then_some(claim)
     }
 
     /// Makes a claim live with the request charged, or vacates it. `None` means start again.
@@ -264,9 +295,6 @@ impl Table {
         tracked.is_none().then_some(report)
     }
 }
-
-/// Every slot that a key may take belongs to another that still owes.
-struct Full;
 
 fn shared<A: Algorithm>(cell: Tenancy<'_>) -> Tenancy<'_> {
     if A::SHARES_WORDS { cell } else { Tenancy { words: &[], ..cell } }

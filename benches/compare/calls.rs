@@ -1,0 +1,121 @@
+//! The time of one call.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::*},
+    time::{Duration, Instant},
+};
+
+use governor::RateLimiter;
+use tidegate::{KeyedLimiter, Limiter};
+
+use crate::{harness::*, subjects::*};
+
+pub fn targets() {
+    let (ours, theirs) =
+        (Limiter::new(ample_bucket()).unwrap(), RateLimiter::direct(ample_quota()));
+    let (ours, theirs) = (|| ours.allow(), || theirs.check().is_ok());
+    let [a, b] = medians([case(true, ours), case(true, theirs)]);
+    row("Targets", "Rust token bucket, unkeyed", a).beside("governor", b).must(1.0).print();
+    let [a, b] = medians([contended(ours), contended(theirs)]);
+    row("Targets", "Rust token bucket, two threads", a).beside("governor", b).must(1.8).print();
+
+    for (count, work) in
+        [(1_000, "Rust, 1,000 string keys"), (1_000_000, "Rust, 1,000,000 string keys")]
+    {
+        let keys = keys(count);
+        let (ours, theirs) =
+            (KeyedLimiter::new(ample_bucket()).unwrap(), RateLimiter::keyed(ample_quota()));
+        let mut cases = [
+            keyed(true, &keys, |key| ours.allow(key)),
+            keyed(true, &keys, |key| theirs.check_key(key).is_ok()),
+        ];
+        cases.iter_mut().for_each(|case| _ = case(2 * count));
+        let [a, b] = medians(cases);
+        row("Targets", work, a).beside("governor", b).must(1.5).print();
+    }
+}
+
+pub fn algorithms() {
+    let keys = keys(1_000);
+    for (name, ample, scarce) in crate::subjects::algorithms() {
+        for (outcome, admitted, policy, quota) in
+            [("admitted", true, ample, ample_quota()), ("refused", false, scarce, scarce_quota())]
+        {
+            let (ours, ours_keyed) =
+                (Limiter::new(policy).unwrap(), KeyedLimiter::new(policy).unwrap());
+            let (theirs, theirs_keyed) = (RateLimiter::direct(quota), RateLimiter::keyed(quota));
+            assert!(ours.allow() && theirs.check().is_ok());
+            assert!(
+                keys.iter().all(|key| ours_keyed.allow(key) && theirs_keyed.check_key(key).is_ok())
+            );
+            let [a, b, c, d] = medians([
+                case(admitted, || ours.allow()),
+                case(admitted, || theirs.check().is_ok()),
+                keyed(admitted, &keys, |key| ours_keyed.allow(key)),
+                keyed(admitted, &keys, |key| theirs_keyed.check_key(key).is_ok()),
+            ]);
+            row("Rust, unkeyed", &format!("{name}, {outcome}"), a).beside("governor", b).print();
+            row("Rust, 1,000 keys", &format!("{name}, {outcome}"), c).beside("governor", d).print();
+        }
+    }
+}
+
+/// What counting and the controls cost, against a loop that has neither.
+pub fn overheads() {
+    let word = AtomicU64::new(0);
+    let floor = |clock: &dyn Fn() -> u64| {
+        let state = word.load(Acquire);
+        word.compare_exchange(state, clock(), AcqRel, Relaxed).is_ok()
+    };
+    let started = Instant::now();
+    let os_clock = || started.elapsed().as_nanos() as u64;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    let fastest_clock = || unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    let fastest_clock = os_clock;
+
+    let [plain, tuned] = [(); 2].map(|()| Limiter::new(ample_bucket()).unwrap());
+    tuned.set_rate(&["2,000,000,000/s".parse().unwrap()]).unwrap();
+    tuned.pause(Duration::ZERO).unwrap();
+    let stacked = Limiter::new([ample_bucket(), ample_window()]).unwrap();
+    let [bare, os, plain_time, tuned, check, stacked] = medians([
+        case(true, || floor(&fastest_clock)),
+        case(true, || floor(&os_clock)),
+        case(true, || plain.allow()),
+        case(true, || tuned.allow()),
+        case(true, || plain.check().allowed()),
+        case(true, || stacked.allow()),
+    ]);
+    for (work, time) in [
+        ("OS clock + CAS, and nothing else", os),
+        ("`allow`, with counting and unused controls", plain_time),
+        ("`allow`, after `set_rate` and `pause`", tuned),
+        ("`allow`, two stacked limits", stacked),
+        ("`check`", check),
+    ] {
+        row("Above the floor", work, time).beside("cycle counter + CAS", bare).print();
+    }
+}
+
+pub fn shared_memory() {
+    let keys = keys(1_000);
+    for (name, policy) in [("token bucket", ample_bucket()), ("sliding window", ample_window())] {
+        let private = KeyedLimiter::new(policy).unwrap();
+        let shared = KeyedLimiter::builder(policy)
+            .storage_uri("auto://benchmark")
+            .name(name)
+            .build()
+            .unwrap();
+        let [a, b, c, d] = medians([
+            case(true, || shared.allow(None::<&str>)),
+            case(true, || private.allow(None::<&str>)),
+            keyed(true, &keys, |key| shared.allow(key)),
+            keyed(true, &keys, |key| private.allow(key)),
+        ]);
+        for (work, shared, private) in [("unkeyed", a, b), ("1,000 keys", c, d)] {
+            let row = row("Shared memory", &format!("{name}, {work}"), shared);
+            row.beside("tidegate, in process", private).must(1.0 / 1.5).print();
+        }
+    }
+}

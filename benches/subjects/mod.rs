@@ -1,0 +1,50 @@
+//! The limiters and keys that the benchmarks time.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use governor::Quota;
+use tidegate::*;
+
+fn rate(text: &str) -> Rate {
+    text.parse().unwrap()
+}
+
+pub fn ample_bucket() -> Policy {
+    TokenBucket::new(rate("1,000,000,000/s")).into()
+}
+
+pub fn ample_window() -> Policy {
+    rate("1,000,000,000/minute").into()
+}
+
+pub fn ample_quota() -> Quota {
+    Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap())
+}
+
+/// Refuses everything after its first call.
+pub fn scarce_quota() -> Quota {
+    Quota::per_hour(NonZeroU32::MIN)
+}
+
+/// Each algorithm's name, a policy that admits calls as fast as they can be made, and one that
+/// refuses everything after its first call.
+pub fn algorithms() -> [(&'static str, Policy, Policy); 6] {
+    let (fast, slow, second) = (rate("10,000,000,000/s"), rate("1/year"), Duration::from_secs(1));
+    [
+        ("token bucket", ample_bucket(), TokenBucket::new(slow).into()),
+        ("leaky bucket", LeakyBucket::new(fast).into(), LeakyBucket::new(slow).into()),
+        ("warm-up", WarmUp::new(fast, second).into(), WarmUp::new(slow, second).into()),
+        (
+            "fixed window",
+            FixedWindow::new(rate("10,000,000,000/minute")).into(),
+            FixedWindow::new(slow).into(),
+        ),
+        ("sliding window", ample_window(), slow.into()),
+        ("sliding log", SlidingLog::new(rate("1000/0.002ms")).into(), SlidingLog::new(slow).into()),
+    ]
+}
+
+/// Distinct keys, in an order that has nothing to do with their text.
+pub fn keys(count: usize) -> Vec<String> {
+    (0..count as u32).map(|number| format!("user:{}", number.wrapping_mul(2_654_435_761))).collect()
+}
