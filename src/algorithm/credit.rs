@@ -8,14 +8,14 @@ use super::{Moment, NEVER, Tuning};
 use crate::{Rate, rate::SECOND};
 
 /// The slope's fractional bits.
-const FRACTION: u32 = 58;
+pub(crate) const FRACTION: u32 = 58;
 /// About how many nanoseconds one unit of credit takes at the declared rate. At 1,000 times that
 /// rate, 64 bits still last eleven years.
 const GRAIN: u128 = 20;
 /// The most tokens a second, for the same reason.
 const FASTEST: u128 = 50_000_000_000;
 /// How many times faster or slower than declared a rate may be set.
-const RANGE: u128 = 1_000;
+pub(crate) const RANGE: u128 = 1_000;
 /// The largest burst, cost or warm-up, in credit. It leaves room to add a few without overflow.
 pub(super) const LARGEST: u64 = 1 << 60;
 
@@ -50,7 +50,7 @@ impl Scale {
         }
         let bent = Line { offset: 0, slope: slope(rate, self.token)? };
         let offset = Line::new(at.tuning).credit(at.now).wrapping_sub(bent.credit(at.now));
-        Ok(u128::from(offset) << 64 | u128::from(bent.slope))
+        Ok(Line { offset, ..bent }.tuning())
     }
 
     pub(super) fn count(&self, tuning: Tuning) -> f64 {
@@ -59,7 +59,7 @@ impl Scale {
 
     /// The credit of `tokens`, saturating.
     #[inline(always)]
-    pub(super) fn credit(&self, tokens: u64) -> u64 {
+    pub(crate) fn credit(&self, tokens: u64) -> u64 {
         tokens.min(self.most) * self.token
     }
 
@@ -93,16 +93,20 @@ fn slope(rate: Rate, token: u64) -> Result<u64, String> {
 
 /// Credit as a function of time.
 #[derive(Clone, Copy)]
-pub(super) struct Line {
+pub(crate) struct Line {
     /// Wraps, since a steeper line starts below zero.
-    offset: u64,
-    slope: u64,
+    pub(crate) offset: u64,
+    pub(crate) slope: u64,
 }
 
 impl Line {
     #[inline(always)]
-    pub(super) fn new(tuning: Tuning) -> Self {
+    pub(crate) fn new(tuning: Tuning) -> Self {
         Self { offset: (tuning >> 64) as u64, slope: tuning as u64 }
+    }
+
+    pub(crate) fn tuning(self) -> Tuning {
+        u128::from(self.offset) << 64 | u128::from(self.slope)
     }
 
     /// Whether the rate is zero, which refuses everything.
@@ -112,7 +116,7 @@ impl Line {
     }
 
     #[inline(always)]
-    pub(super) fn credit(self, time: u64) -> u64 {
+    pub(crate) fn credit(self, time: u64) -> u64 {
         self.offset.wrapping_add((self.exact(time) >> FRACTION) as u64)
     }
 

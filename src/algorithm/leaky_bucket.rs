@@ -23,6 +23,11 @@ impl LeakyBucket {
         }
         Ok(Self { scale, capacity: policy.capacity, most })
     }
+
+    /// The most credit that may be queued, and still round down to leave room for `cost`.
+    pub(crate) fn most_queued(&self, cost: u64) -> Option<u64> {
+        Some(self.scale.credit(self.capacity?.checked_sub(cost)? + 1) - 1)
+    }
 }
 
 impl Algorithm for LeakyBucket {
@@ -70,12 +75,8 @@ impl Algorithm for LeakyBucket {
     }
 
     fn crowded(&self, turn: &Turn, cost: u64) -> u64 {
-        let Some(ahead) = self.capacity.and_then(|capacity| capacity.checked_sub(cost)) else {
-            return 0;
-        };
-        // The most that may be queued and still round down to `ahead` tokens.
-        let most_queued = self.scale.credit(ahead + 1) - 1;
-        turn.line.until(turn.now, turn.free.saturating_sub(most_queued))
+        let until = |most| turn.line.until(turn.now, turn.free.saturating_sub(most));
+        self.most_queued(cost).map_or(0, until)
     }
 
     fn has_queue(&self) -> bool {

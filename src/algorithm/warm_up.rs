@@ -66,7 +66,7 @@ impl WarmUp {
     }
 
     /// The warmth that `cost` tokens add.
-    fn gain(&self, cost: u64) -> u64 {
+    pub(crate) fn gain(&self, cost: u64) -> u64 {
         scaled(self.scale.credit(cost), 2 * (ONE + self.cold_factor), 5 * ONE + self.cold_factor)
     }
 

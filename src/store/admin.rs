@@ -42,6 +42,8 @@ pub(crate) fn list(uri: &str) -> Result<Vec<LimiterInfo>> {
     let (scheme, rest) = settings.split_uri();
     match scheme.as_str() {
         "shm" => shm::list(rest),
+        #[cfg(feature = "redis")]
+        _ if super::redis::is_scheme(&scheme) => super::redis::admin::list(&scheme, rest),
         _ => Err(not_shared()),
     }
 }
@@ -52,6 +54,8 @@ pub(crate) fn remove(uri: &str) -> Result<()> {
     let (scheme, rest) = settings.split_uri();
     match scheme.as_str() {
         "shm" => shm::remove(rest),
+        #[cfg(feature = "redis")]
+        _ if super::redis::is_scheme(&scheme) => super::redis::admin::remove(&scheme, rest),
         _ => Err(not_shared()),
     }
 }

@@ -4,6 +4,8 @@
 pub(crate) mod admin;
 pub(crate) mod local;
 mod open;
+#[cfg(feature = "redis")]
+mod redis;
 mod shm;
 mod stats;
 
@@ -120,7 +122,7 @@ pub(crate) enum Backend {
     /// Private or shared memory.
     Local(local::Local),
     /// A server, whose calls block on the network.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     Remote(Box<dyn Store>),
 }
 

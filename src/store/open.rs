@@ -54,6 +54,9 @@ pub(crate) struct Settings {
     pub(crate) name: Option<String>,
     pub(crate) max_memory: u64,
     pub(crate) on_store_error: OnStoreError,
+    /// The process whose workers share a fall-back from Redis, if `fork` did not make this one.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    pub(crate) supervisor: Option<u32>,
 }
 
 impl Default for Settings {
@@ -63,6 +66,7 @@ impl Default for Settings {
             name: None,
             max_memory: 256 << 20,
             on_store_error: OnStoreError::default(),
+            supervisor: None,
         }
     }
 }
@@ -100,7 +104,19 @@ impl Settings {
                 shm::automatic::open(target, self.shared_name()?, self, policies, clock)
                     .map(Backend::Local)
             }
-            _ => Err(invalid!("storage_uri must be memory:// or shm://STORE")),
+            #[cfg(feature = "redis")]
+            _ if super::redis::is_scheme(&scheme) => {
+                let redis = super::redis::Redis::open(self.shared_name()?, self, policies, clock)?;
+                Ok(Backend::Remote(Box::new(redis)))
+            }
+            #[cfg(not(feature = "redis"))]
+            _ if scheme.starts_with("redis") => {
+                Err(invalid!("a Redis store needs tidegate's cargo feature \"redis\""))
+            }
+            _ => Err(invalid!(
+                "storage_uri must be memory://, shm://STORE, redis://, rediss://, redis+unix://, \
+                 redis+cluster:// or redis+sentinel://"
+            )),
         }
     }
 
