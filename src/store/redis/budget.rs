@@ -4,7 +4,7 @@ use redis::{Cmd, Value};
 
 use super::{
     control::Control,
-    limit::Report,
+    limit::{self, Report},
     net::{Attempt, Failure, Script},
     packed::{self, Packed, unpack},
     sharer::Sharer,
@@ -69,7 +69,9 @@ impl Sharer {
             let possible = limits.all(|((limit, tuning), cost)| limit.can_ever_fit(*tuning, *cost));
             let numbers = match mode {
                 Mode::Take { lateness } if possible => [-1.0, lateness as f64],
-                Mode::Reserve { patience } if possible => [patience.min(FURTHEST) as f64, 0.0],
+                Mode::Reserve { patience } if possible => {
+                    [self.reach(control, patience) as f64, 0.0]
+                }
                 _ => [-2.0, 0.0],
             };
             command.arg(&*Packed::default().reals(&numbers).0);
@@ -77,6 +79,15 @@ impl Sharer {
         let budget = &self.keys.budget(key);
         let request = Request { script: &self.scripts.decide, budget, costs, forgive: false };
         self.run(request, arguments, |reply, control| self.outcome(reply, control, costs, mode))
+    }
+
+    /// How far ahead a turn may be booked, given the caller's patience and what a state can hold.
+    fn reach(&self, control: &Control, patience: u64) -> u64 {
+        control
+            .tunings
+            .iter()
+            .map(|tuning| limit::horizon(*tuning))
+            .fold(patience.min(FURTHEST), u64::min)
     }
 
     /// Reads the reply of `decide.lua`.
@@ -108,14 +119,16 @@ impl Sharer {
                     if pause > 0 {
                         reading.wait = reading.wait.max(pause);
                         reading.reset_after = reading.reset_after.max(pause);
-                        reading.remaining = 0;
+                        if self.limits[outcome.readings.len()].policy.capacity().is_none() {
+                            reading.remaining = 0;
+                        }
                     }
                     crowded = crowded.max(until_room);
                     outcome.readings.push(reading);
                 }
                 let wait = outcome.wait();
                 if !charged {
-                    if matches!(mode, Mode::Reserve { patience } if wait <= patience.min(FURTHEST) && crowded > 0)
+                    if matches!(mode, Mode::Reserve { patience } if wait <= self.reach(control, patience) && crowded > 0)
                     {
                         // The same call passes as soon as the queue has room.
                         outcome.readings.iter_mut().for_each(|it| it.wait = it.wait.min(crowded));

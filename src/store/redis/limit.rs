@@ -171,6 +171,12 @@ impl Limit {
     }
 }
 
+/// The nanoseconds in which a bucket earns half the deepest debt that `bucket.lua` keeps.
+pub(super) fn horizon(tuning: Tuning) -> u64 {
+    let nanos = (1_u128 << (60 + FRACTION)).checked_div(Line::new(tuning).slope.into());
+    nanos.and_then(|nanos| nanos.try_into().ok()).unwrap_or(NEVER)
+}
+
 /// A window reports its usage, and three times in units of `tick`: when the cost fits, when all is
 /// free, and when a permit admitted now is.
 fn read_window(report: Report, tick: u64, at: Moment, cost: u64, charged: bool) -> Reading {

@@ -1,8 +1,8 @@
 -- The twin of `algorithm/sliding`: a head, which is a running total and the tick at which its newest
 -- permit expires, and a ring of the head's snapshots, each in a field of its own.
 --
--- Snapshots are numbered. `base` is the newest that has expired, and is kept beside the head with
--- the expiry of the one after it, so that most calls read no other field.
+-- Snapshots are numbered. `base` is the newest that has expired, and the usage since is kept beside
+-- the head with the expiry of the next, so that most calls read no other field.
 
 local TOTALS = 2 ^ 52
 
@@ -12,9 +12,9 @@ kinds[2] = function(argument, field, value, forgiven)
   local due = seen + period + (now % tick > 0 and 1 or 0)
 
   -- `live` is how many snapshots were unexpired when the head was last charged.
-  local expiry, total, used, base, last, live, base_expiry, next_expiry = 0, 0, 0, 0, 0, 0, seen, 0
+  local expiry, total, used, base, last, live, next_expiry = 0, 0, 0, 0, 0, 0, 0
   if value and read('<d', value) > seen then
-    expiry, total, used, base, last, live, base_expiry, next_expiry = read('<dddddddd', value)
+    expiry, total, used, base, last, live, next_expiry = read('<ddddddd', value)
     used = forgiven and 0 or used
   end
 
@@ -41,7 +41,7 @@ kinds[2] = function(argument, field, value, forgiven)
 
   if base < last and next_expiry <= seen then
     base = search(function(ends) return ends > seen end) - 1
-    base_expiry, used = snapshot(base)
+    used = select(2, snapshot(base))
     next_expiry = base < last and snapshot(base + 1) or 0
   end
 
@@ -74,7 +74,7 @@ kinds[2] = function(argument, field, value, forgiven)
     -- Takes the permits out of the head, and of every snapshot that counts them.
     refund = function(receipt)
       local surplus, admitted = read('<dd', receipt)
-      if base_expiry >= admitted then
+      if admitted <= seen then
         return
       end
       local first = search(function(ends) return ends >= admitted end)
@@ -87,7 +87,7 @@ kinds[2] = function(argument, field, value, forgiven)
       total, used = (total - surplus) % TOTALS, used - surplus
     end,
     save = function()
-      return pack('<dddddddd', expiry, total, used, base, last, live, base_expiry, next_expiry),
+      return pack('<ddddddd', expiry, total, used, base, last, live, next_expiry),
         expiry * tick - now
     end,
   }

@@ -1,0 +1,9 @@
+//! One suite for every store, and traces that hold the Lua to the Rust.
+
+#![cfg(unix)]
+
+mod behaviour;
+#[path = "../redis/server.rs"]
+mod server;
+mod stores;
+mod traces;

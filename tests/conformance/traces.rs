@@ -1,0 +1,186 @@
+//! Seeded random traces of every verb, which must get the same answers from every store, to the
+//! nanosecond.
+
+use std::time::Duration;
+
+use proptest::{
+    prelude::Rng,
+    test_runner::{RngAlgorithm, TestRng},
+};
+use tidegate::*;
+
+use crate::stores::Store;
+
+struct Dice(TestRng);
+
+impl Dice {
+    fn new(seed: u64) -> Self {
+        Self(TestRng::from_seed(RngAlgorithm::ChaCha, &[seed.to_le_bytes(); 4].concat()))
+    }
+
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0.next_u64() % bound.max(1)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len() as u64) as usize]
+    }
+
+    /// A time that is often round, to land on edges, and otherwise any nanosecond.
+    fn time(&mut self, period: Duration) -> Duration {
+        let period = period.as_nanos() as u64;
+        let most = period / self.pick(&[1, 3, 10, 100]);
+        Duration::from_nanos(match self.below(4) {
+            0 => period / self.pick(&[1, 2, 4, 20]),
+            _ => self.below(most),
+        })
+    }
+
+    fn policy(&mut self, period: Duration, buckets_only: bool) -> Policy {
+        let count = self.pick(&[1, 2, 3, 7, 40, 1_000, 999_983, 1_000_000_007]);
+        let count = count.min(period.as_nanos() as u64);
+        let rate = Rate::new(count, period).unwrap();
+        match if buckets_only { 3 + self.below(4) } else { self.below(7) } {
+            0 => FixedWindow::new(
+                Rate::new(count.min(period.as_micros() as u64 * 10), period).unwrap(),
+            )
+            .into(),
+            1 => SlidingWindow::new(
+                Rate::new(count.min(period.as_micros() as u64 * 10), period).unwrap(),
+            )
+            .sub_windows(self.pick(&[1, 2, 7, 20]))
+            .into(),
+            2 => SlidingLog::new(Rate::new(count.min(12), period).unwrap()).into(),
+            3 => TokenBucket::new(rate).burst(1 + self.below(2 * count)).into(),
+            4 => LeakyBucket::new(rate).into(),
+            5 => LeakyBucket::new(rate).capacity(1 + self.below(2 * count)).into(),
+            _ => WarmUp::new(rate, period * self.pick(&[1, 3]))
+                .cold_factor(self.pick(&[1.0, 2.5, 3.0, 10.0]))
+                .into(),
+        }
+    }
+
+    fn costs(&mut self, policies: &[Policy]) -> Vec<u64> {
+        let cost = |policy: &Policy| {
+            let count = policy.rate().count() as u64;
+            match self.below(12) {
+                0 => 0,
+                1 => self.below(count * 2 + 1),
+                2..6 => 1 + self.below(count / 3),
+                _ => 1,
+            }
+        };
+        policies.iter().map(cost).collect()
+    }
+}
+
+fn describe(decision: &Decision) -> String {
+    let limits =
+        decision.limits().map(|it| (it.limit, it.remaining, it.retry_after, it.reset_after));
+    let (allowed, delay, error) = (decision.allowed(), decision.delay(), decision.error());
+    format!("{allowed} {:?} after {delay:?}, {error:?}", limits.collect::<Vec<_>>())
+}
+
+/// Runs the trace of a seed, and returns a line for each step.
+fn trace(store: &Store, seed: u64) -> Vec<String> {
+    let mut dice = Dice::new(seed);
+    let period = dice.pick(&[1_000_000_000, 60_000_000_000, 333_333_334, 86_400_000_000_000]);
+    let (period, buckets_only) = (Duration::from_nanos(period), dice.below(3) == 0);
+    let policies: Vec<_> =
+        (0..dice.pick(&[1, 1, 1, 2, 3])).map(|_| dice.policy(period, buckets_only)).collect();
+    let (limiter, clock) = store.manual(policies.clone());
+    clock.advance(Duration::from_secs(dice.pick(&[0, 0, 1, 5 * 365 * 86_400])));
+    // One key, since in memory a reset or a reservation can shrink the refunds of some others.
+    let key = dice.pick(&[None, Some("key")]);
+
+    let (mut lines, mut unsettled) = (vec![format!("{policies:?}, key {key:?}")], Vec::new());
+    for _ in 0..120 {
+        if dice.below(2) == 0 {
+            clock.advance(dice.time(period));
+        }
+        let costs = dice.costs(&policies);
+        let mut keep = |decision: Decision| {
+            let description = describe(&decision);
+            unsettled.extend(decision.allowed().then_some(decision));
+            description
+        };
+        let step = match dice.below(50) {
+            0 => format!("reset {:?}", limiter.reset(key)),
+            1 => format!("reset all {:?}", limiter.reset_all()),
+            2 => format!("pause {:?}", limiter.pause(dice.time(period), key)),
+            3 => format!("pause all {:?}", limiter.pause_all(dice.time(period))),
+            4 | 5 => {
+                let rates = policies.iter().map(|policy| {
+                    let count =
+                        policy.rate().count() * dice.pick(&[0.0, 0.1, 0.5, 1.0, 1.0, 1.7, 16.0]);
+                    Rate::new(count.ceil() as u64, period).unwrap()
+                });
+                let rates: Vec<_> = rates.collect();
+                format!("set {rates:?} {:?} {:?}", limiter.set_rate(&rates), limiter.rates())
+            }
+            6..14 => {
+                let decision = (!unsettled.is_empty()).then(|| {
+                    let back = dice.pick(&[1, 1, 4, unsettled.len()]).min(unsettled.len());
+                    unsettled.remove(unsettled.len() - 1 - dice.below(back as u64) as usize)
+                });
+                let costs = if dice.below(2) == 0 { vec![0; costs.len()] } else { costs.clone() };
+                format!(
+                    "settle at {costs:?} {:?}",
+                    decision.map(|it| (describe(&it), it.settle(&costs[..])))
+                )
+            }
+            14..24 if buckets_only => {
+                let timeout = (dice.below(2) == 0).then(|| dice.time(period));
+                format!(
+                    "reserve {timeout:?} {:?}",
+                    limiter.reserve_n(key, &costs[..], timeout).map(keep)
+                )
+            }
+            24 | 25 => {
+                format!("acquire {:?}", limiter.acquire_n(key, &costs[..], Some(period)).map(keep))
+            }
+            _ => format!("check {}", keep(limiter.check_n(key, &costs[..]))),
+        };
+        let after = describe(&limiter.peek_n(key, &costs[..]));
+        lines.push(format!("at {:?}, {costs:?}: {step}\n    then {after}", clock.now()));
+    }
+    lines
+}
+
+/// `TIDEGATE_TRACES` multiplies the number of traces, for a longer search.
+fn matches_memory(store: &Store, traces: u64) {
+    let times = std::env::var("TIDEGATE_TRACES").map_or(1, |times| times.parse().unwrap());
+    let mut verdicts = [0; 2];
+    for seed in 0..traces * times {
+        let (expected, found) = (trace(&Store::memory(), seed), trace(store, seed));
+        if let Some(step) = expected.iter().zip(&found).position(|(one, other)| one != other) {
+            panic!(
+                "seed {seed}, {}\n{}\nin memory: {}\nbut here:  {}",
+                expected[0],
+                expected[step.saturating_sub(12).max(1)..step].join("\n"),
+                expected[step],
+                found[step],
+            );
+        }
+        for (count, verdict) in verdicts.iter_mut().zip(["false", "true"]) {
+            let check = format!("check {verdict}");
+            *count += found.iter().filter(|line| line.contains(&check)).count() as u64;
+        }
+    }
+    assert!(verdicts.iter().all(|count| *count > traces * 15), "one-sided traces: {verdicts:?}");
+}
+
+#[test]
+fn shared_memory_decides_as_memory_does() {
+    matches_memory(&Store::shm(), 30);
+}
+
+#[test]
+fn the_lua_decides_as_the_rust_does() {
+    matches_memory(&Store::redis(), 200);
+}
+
+#[test]
+fn a_cluster_decides_as_memory_does() {
+    matches_memory(&Store::cluster(), 30);
+}

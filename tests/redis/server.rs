@@ -1,0 +1,189 @@
+//! Real Redis servers on loopback, each ended when it is dropped.
+
+#![allow(dead_code, reason = "not every test program uses all of it")]
+
+use std::{
+    env, fs,
+    net::TcpListener,
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use redis::{FromRedisValue, RedisResult};
+use tempfile::TempDir;
+
+/// Long enough for any step on a loaded machine, so that passing it means a hang.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// It is below the ports of outgoing connections, so that none takes it while a server restarts.
+pub fn free_port() -> u16 {
+    std::iter::repeat_with(|| 10_000 + (getrandom::u32().unwrap() % 20_000) as u16)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+pub struct Server {
+    pub port: u16,
+    /// A cluster node's second port.
+    bus: u16,
+    directory: TempDir,
+    process: Option<Child>,
+    is_sentinel: bool,
+    /// The password that [`Self::ask`] gives.
+    pub password: Option<&'static str>,
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Self::with("")
+    }
+
+    /// With more lines of configuration, in which `PORT` and `BUS` stand for its ports.
+    pub fn with(lines: &str) -> Self {
+        let mut server = Self::stopped(lines);
+        server.restart();
+        server
+    }
+
+    pub fn stopped(lines: &str) -> Self {
+        let (port, bus, directory) = (free_port(), free_port(), tempfile::tempdir().unwrap());
+        let is_sentinel = lines.contains("sentinel ");
+        let server = Self { port, bus, directory, process: None, is_sentinel, password: None };
+        let lines = lines.replace("PORT", &port.to_string()).replace("BUS", &bus.to_string());
+        let (socket, saving) = (server.socket(), if is_sentinel { "" } else { "save \"\"" });
+        let text =
+            format!("bind 127.0.0.1\nport {port}\nunixsocket {socket:?}\n{saving}\n{lines}\n");
+        fs::write(server.directory.path().join("redis.conf"), text).unwrap();
+        server
+    }
+
+    /// Starts it on the same port, with no data and no scripts.
+    pub fn restart(&mut self) {
+        self.kill();
+        let _ = fs::remove_file(self.socket());
+        let program = env::var_os("REDIS_SERVER").unwrap_or("redis-server".into());
+        let log = self.directory.path().join("log");
+        let mut command = Command::new(program);
+        command.arg("redis.conf").args(self.is_sentinel.then_some("--sentinel"));
+        command
+            .current_dir(&self.directory)
+            .stdin(Stdio::null())
+            .stdout(fs::File::create(&log).unwrap());
+        self.process = Some(command.spawn().expect("redis-server is needed; `make test` gets it"));
+        eventually("the server listens", || {
+            let ended = self.process.as_mut().unwrap().try_wait().unwrap();
+            assert!(ended.is_none(), "it ended: {}", fs::read_to_string(&log).unwrap());
+            self.try_ask::<()>("PING").err().is_none_or(|error| error.code() == Some("NOAUTH"))
+        });
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    pub fn freeze(&self) {
+        self.signal(libc::SIGSTOP);
+    }
+
+    pub fn thaw(&self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    fn signal(&self, signal: i32) {
+        // SAFETY: it takes no pointer, and the process is a child that has not been waited for.
+        assert_eq!(unsafe { libc::kill(self.process.as_ref().unwrap().id() as i32, signal) }, 0);
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.directory.path().join("socket")
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// With a timeout that a loaded machine does not reach.
+    pub fn uri(&self) -> String {
+        format!("redis://{}?timeout=30", self.address())
+    }
+
+    /// Runs a command whose words are set off by spaces.
+    #[track_caller]
+    pub fn ask<T: FromRedisValue>(&self, command: &str) -> T {
+        self.try_ask(command).unwrap()
+    }
+
+    pub fn try_ask<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
+        let password = self.password.map(|it| format!("?pass={it}")).unwrap_or_default();
+        let client = redis::Client::open(format!("unix://{}{password}", self.socket().display()))?;
+        redis::Cmd::new()
+            .arg(command.split(' ').collect::<Vec<_>>())
+            .query(&mut client.get_connection()?)
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        let mut keys: Vec<String> = self.ask("KEYS *");
+        keys.sort();
+        keys
+    }
+
+    /// The keys that are not control records.
+    pub fn budgets(&self) -> Vec<String> {
+        self.keys().into_iter().filter(|key| key.ends_with('}')).collect()
+    }
+
+    /// The number that follows `label` in `INFO`, or zero.
+    pub fn info(&self, label: &str) -> u64 {
+        let info: String = self.ask("INFO everything");
+        let after = info.split_once(label).map_or("0", |(_, after)| after);
+        after.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Three primaries, with a third of the slots each.
+pub struct Cluster(pub Vec<Server>);
+
+impl Cluster {
+    pub fn start() -> Self {
+        let lines = "cluster-enabled yes\ncluster-port BUS\ncluster-require-full-coverage no";
+        let nodes: Vec<_> = (0..3).map(|_| Server::with(lines)).collect();
+        for (index, node) in nodes.iter().enumerate() {
+            let (first, last) = (index * 16_384 / 3, (index + 1) * 16_384 / 3 - 1);
+            node.ask::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
+            node.ask::<()>(&format!("CLUSTER ADDSLOTSRANGE {first} {last}"));
+            for other in &nodes[..index] {
+                node.ask::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {}", other.port, other.bus));
+            }
+        }
+        eventually("the cluster has formed", || {
+            nodes.iter().map(|node| node.ask::<String>("CLUSTER INFO")).all(|info| {
+                info.contains("cluster_state:ok") && info.contains("cluster_slots_ok:16384")
+            })
+        });
+        Self(nodes)
+    }
+
+    pub fn uri(&self) -> String {
+        format!("redis+cluster://{},{}?timeout=30", self.0[0].address(), self.0[1].address())
+    }
+}
