@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: develop test test-rust test-python lint
+.PHONY: demo develop test test-rust test-python lint
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -14,17 +14,29 @@ $(VENV)/.ready: pyproject.toml
 	$(BIN)/python -m pip install --quiet --group dev
 	touch $@
 
+# The oldest FastAPI that is supported, in a directory that can be put ahead of the newest.
+OLDEST_FASTAPI := $(abspath $(VENV))/oldest-fastapi
+
+$(OLDEST_FASTAPI): $(VENV)/.ready
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ --group oldest-fastapi
+
 # Builds the extension, unoptimised, into the venv.
 develop: $(VENV)/.ready
 	$(BIN)/maturin develop --quiet
+
+# Four workers, 1,000 requests and one limit.
+demo: develop
+	$(BIN)/python examples/demo.py
 
 test: test-rust test-python
 
 test-rust:
 	cargo test
 
-test-python: develop
+test-python: develop $(OLDEST_FASTAPI)
 	$(BIN)/pytest -q
+	PYTHONPATH=$(OLDEST_FASTAPI) $(BIN)/pytest -q tests/python/web -k "fastapi or starlette"
 
 lint: develop
 	cargo fmt --check

@@ -10,6 +10,7 @@ mod logging;
 mod policy;
 mod ready;
 mod waiter;
+mod web;
 
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -52,6 +53,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<limiter::Stats>()?;
     module.add_class::<waiter::Waiter>()?;
     policy::add_classes(module)?;
+    web::add_classes(module)?;
 
     // PyO3 would set these up on first use, under locks that a fork could leave held.
     let py = module.py();

@@ -123,6 +123,19 @@ impl Report {
         self.rows.extend(later.rows);
     }
 
+    /// Notes that an admission which was added has been refunded.
+    pub(crate) fn give_back(&mut self, quotas: &Arc<Quotas>, admission: &Outcome) {
+        for (at, reading) in admission.readings.iter().enumerate() {
+            let is_it = |row: &&mut Row| {
+                Arc::ptr_eq(&row.quotas, quotas)
+                    && (row.at, row.remaining, row.wait) == (at, reading.remaining, 0)
+            };
+            if let Some(row) = self.rows.iter_mut().find(is_it) {
+                row.remaining = row.remaining.saturating_add(reading.cost).min(row.limit);
+            }
+        }
+    }
+
     pub(crate) fn is_refusal(&self) -> bool {
         self.rows.iter().any(|row| row.wait > 0)
     }

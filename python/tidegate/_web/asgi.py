@@ -1,0 +1,216 @@
+"""The hooks for Starlette and FastAPI.
+
+One middleware opens each request's tab and adds the headers. The limits are decided at a gate in
+front of each route, so that no request is matched to its route twice. A route may serve several
+apps, so its gate takes the limiters from the scope.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import Any, TypeAlias
+
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tidegate._native import _Tab
+from tidegate._web.asgi_visit import AsgiVisit, RateLimitExceeded
+from tidegate._web.binding import Binding
+from tidegate._web.plans import Route, Stage, methods_of, plan_method, resolve, stage
+from tidegate._web.starlette_routes import (
+    Found,
+    after_dependencies,
+    find_routes,
+    included_path,
+    watch,
+)
+from tidegate._web.visit import Charge, Visit
+
+NAME = "tidegate"
+_LATE = "tidegate.late"
+_STARTS = frozenset(["http.response.start", "websocket.accept", "websocket.http.response.start"])
+
+Deductions: TypeAlias = list[tuple[Visit, Charge]]
+# The limits to decide before the body is read, and those after the dependencies.
+Plan: TypeAlias = tuple[Stage | None, Stage | None]
+
+
+class Middleware:
+    def __init__(self, app: ASGIApp, router: Router, binding: Binding) -> None:
+        self.app = app
+        self._router = router
+        self._binding = binding
+        self._routes: object = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        binding = self._binding
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, self._preparing(send))
+        if not binding.ready or self._router.routes is not self._routes:
+            self._prepare()
+
+        if NAME in scope and binding not in scope[NAME][0]:
+            # Another middleware is further out, and all of the request's limits share its tab.
+            bindings, *rest = scope[NAME]
+            if all(outer.owner is not binding.owner for outer in bindings):
+                scope[NAME] = ((*bindings, binding), *rest)
+            return await self.app(scope, receive, send)
+
+        tab = _Tab()
+        deductions: Deductions = []
+        scope[NAME] = ((binding,), tab, deductions)
+
+        def send_with_headers(message: Message) -> Awaitable[None]:
+            if message["type"] not in _STARTS:
+                return send(message)
+            if deductions:
+                return _deduct_and_send(deductions, tab, message, send)
+            return send({**message, "headers": tab.asgi_headers(message.get("headers", ()))})
+
+        await self.app(scope, receive, send_with_headers)
+
+    def _preparing(self, send: Send) -> Send:
+        """Makes a mistake stop the server. The app's own start-up may still add routes."""
+
+        async def prepare_and_send(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                self._prepare()
+            await send(message)
+
+        return prepare_and_send
+
+    def _prepare(self) -> None:
+        binding = self._binding
+        binding.owner._check_reach()
+        groups = list(binding.owner._groups.values())
+        sites: dict[_Gate, dict[str, _Site]] = {}
+        for found in find_routes(self._router, groups, lambda it: watch(it, binding)):
+            paths = sites.setdefault(_Gate.of(found.server), {})
+            paths.setdefault(getattr(found.details, "path", ""), _Site(binding, found))
+        binding.sites = {
+            gate: paths if len(paths) > 1 else paths.popitem()[1] for gate, paths in sites.items()
+        }
+        self._routes = self._router.routes
+        binding.ready = True
+
+
+async def _deduct_and_send(deductions: Deductions, tab: _Tab, message: Message, send: Send) -> None:
+    response = Response(status_code=message.get("status", 101))
+    response.raw_headers = list(message.get("headers", ()))
+    while deductions:
+        visit, charge = deductions.pop()
+        await visit.deduct(charge, response)
+    await send({**message, "headers": tab.asgi_headers(response.raw_headers)})
+
+
+class _Site:
+    """One limiter's plans for one route, by method."""
+
+    def __init__(self, binding: Binding, found: Found) -> None:
+        self.plans: dict[str, Plan] = {}
+        self._binding = binding
+        self._route: Route = found.route
+        self._has_late_stage = hasattr(found.details, "dependant") and any(
+            meter.has_own_callbacks
+            for method in methods_of(found.route)
+            for meter in resolve(binding, found.route, method)[0]
+        )
+        if self._has_late_stage:
+            after_dependencies(found.details, _admit_late)
+
+    def plan(self, sent: str) -> Plan:
+        binding, method = self._binding, plan_method(self._route, sent)
+        if method == "OTHER" and self._route.methods:
+            # The route will answer 405.
+            return None, None
+        declared, general = resolve(binding, self._route, method)
+        late = [meter for meter in declared if self._has_late_stage and meter.has_own_callbacks]
+        early = [meter for meter in declared if meter not in late] + general
+        plan = stage(binding, early), stage(binding, late)
+        if method != "OTHER":
+            self.plans[sent.upper()] = plan
+        return plan
+
+
+class _Gate:
+    """Stands in for a route's `handle`."""
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
+        self._handle: ASGIApp = server.handle
+
+    @classmethod
+    def of(cls, server: Any) -> _Gate:
+        gate: _Gate | None = vars(server).get("_tidegate_gate")
+        if gate is None or gate._server is not server:
+            if gate is not None:
+                # FastAPI copied the route, with a gate that leads to the original.
+                del server.handle
+            gate = server._tidegate_gate = cls(server)
+            server.handle = gate.handle
+        return gate
+
+    def handle(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Makes no coroutine of its own for a request that plain limits admit."""
+        if NAME in scope:
+            bindings, tab, _ = scope[NAME]
+            if len(bindings) > 1:
+                return self._admit(scope, receive, send)
+            early, late = self._plan(bindings[0], scope)
+            if late or (early and not early.fixed):
+                return self._admit(scope, receive, send)
+            if early and early.fixed and (at := tab.charge_client(early.fixed, scope)) is not None:
+                return self._refuse(early, at, scope)
+        return self._handle(scope, receive, send)
+
+    def _plan(self, binding: Binding, scope: Scope) -> Plan:
+        site = binding.sites.get(self)
+        method = scope.get("method", "GET")
+        if site is None or not binding.enabled or (method == "OPTIONS" and _is_preflight(scope)):
+            return None, None
+        if type(site) is dict:
+            site = site[included_path(scope, self._server)]
+        return site.plans.get(method) or site.plan(method)  # type: ignore[no-any-return]
+
+    async def _refuse(self, early: Stage, at: int, scope: Scope) -> None:
+        raise await _visit(early.binding, _connection(scope)).refusal_by(early.meters[at])
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = _connection(scope)
+        scope[_LATE] = []
+        for binding in scope[NAME][0]:
+            early, late = self._plan(binding, scope)
+            visit = _visit(binding, request)
+            if (early or late) and not await visit.is_filtered():
+                if early:
+                    await visit.admit(early)
+                if late:
+                    scope[_LATE].append(late)
+        await self._handle(scope, receive, send)
+
+
+async def _admit_late(connection: HTTPConnection) -> Exception | None:
+    try:
+        for late in connection.scope.pop(_LATE, ()):
+            await _visit(late.binding, connection).admit(late)
+    except RateLimitExceeded:
+        raise
+    except Exception as failure:
+        return failure
+    return None
+
+
+def _visit(binding: Binding, request: HTTPConnection) -> AsgiVisit:
+    _, tab, deductions = request.scope[NAME]
+    return AsgiVisit(binding, tab, request, deductions)
+
+
+def _connection(scope: Scope) -> HTTPConnection:
+    """It cannot read the body, which would take that away from the handler."""
+    return Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
+
+
+def _is_preflight(scope: Scope) -> bool:
+    return any(name == b"access-control-request-method" for name, _ in scope["headers"])
