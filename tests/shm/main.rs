@@ -3,6 +3,9 @@
 #![cfg(target_os = "linux")]
 
 mod automatic;
+mod chaos;
+mod damage;
+mod format;
+mod room;
 mod sharing;
-#[allow(dead_code)]
 mod support;

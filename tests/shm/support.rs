@@ -88,6 +88,10 @@ pub fn fork(work: impl FnOnce()) -> Child {
 }
 
 impl Child {
+    pub fn id(&self) -> libc::pid_t {
+        self.0
+    }
+
     fn signal(&self, signal: libc::c_int) {
         // SAFETY: the id is that of our own child, which has not been reaped.
         assert_eq!(unsafe { libc::kill(self.0, signal) }, 0);
@@ -99,10 +103,19 @@ impl Child {
         (unsafe { libc::waitpid(self.0, &mut status, flags) } == self.0).then_some(status)
     }
 
-    /// Returns once it has stopped.
-    pub fn stop(&self) {
-        self.signal(libc::SIGSTOP);
-        assert!(libc::WIFSTOPPED(self.wait(libc::WUNTRACED).unwrap()), "it ended by itself");
+    /// Waits for it to stop, or with `None` to succeed.
+    pub fn stopped(self) -> Option<Self> {
+        let mut status = None;
+        until("a process to stop or end", || {
+            status = self.wait(libc::WNOHANG | libc::WUNTRACED);
+            status.is_some()
+        });
+        if status.is_some_and(|status| libc::WIFSTOPPED(status)) {
+            return Some(self);
+        }
+        std::mem::forget(self);
+        assert_eq!(status, Some(0), "a process failed");
+        None
     }
 
     pub fn resume(&self) {
@@ -118,13 +131,7 @@ impl Child {
 
     /// Waits for it to succeed.
     pub fn join(self) {
-        let mut status = None;
-        until("a process to end", || {
-            status = self.wait(libc::WNOHANG);
-            status.is_some()
-        });
-        std::mem::forget(self);
-        assert_eq!(status, Some(0), "a process failed");
+        assert!(self.stopped().is_none(), "a process stopped");
     }
 }
 
@@ -259,4 +266,31 @@ impl log::Log for Warnings {
 /// How many of this process's warnings so far hold this text.
 pub fn warnings(text: &str) -> usize {
     WARNINGS.0.lock().unwrap().iter().filter(|warning| warning.contains(text)).count()
+}
+
+/// The file's bytes as the words that they are.
+pub fn words(path: &Path) -> Vec<u64> {
+    fs::read(path).unwrap().as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect()
+}
+
+pub fn write_words(path: &Path, words: &[u64]) {
+    fs::write(path, bytemuck::cast_slice(words)).unwrap();
+}
+
+/// The checksum of a header or record.
+pub fn checksum(words: &[u64]) -> u64 {
+    rapidhash::v3::rapidhash_v3(bytemuck::cast_slice(words))
+}
+
+/// Changes the header of a file that nobody has open, and keeps its checksum right.
+pub fn edit_header(path: &Path, edit: impl FnOnce(&mut [u64])) {
+    let mut words = words(path);
+    edit(&mut words);
+    words[2] = checksum(&words[3..47]);
+    write_words(path, &words);
+}
+
+/// The index of the first word of a store's only record.
+pub fn only_record(words: &[u64]) -> usize {
+    words[128..512].iter().sum::<u64>() as usize / 8
 }

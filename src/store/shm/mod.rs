@@ -12,6 +12,8 @@ mod header;
 mod name;
 mod os;
 mod registry;
+#[cfg(all(test, not(tidegate_loom)))]
+mod tests;
 
 use std::sync::Arc;
 

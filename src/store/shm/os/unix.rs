@@ -30,7 +30,7 @@ pub(crate) fn check_private_directory(path: &Path) -> io::Result<()> {
     match path.symlink_metadata()? {
         found if found.is_symlink() => Err(Error::other(SYMLINK)),
         found if !found.is_dir() => Err(Error::other("it is not a directory")),
-        found => check_private(&found),
+        found => check_private(&found, user()),
     }
 }
 
@@ -51,13 +51,13 @@ fn check_file(found: &Metadata) -> io::Result<()> {
     match found {
         _ if found.is_symlink() => Err(Error::other(SYMLINK)),
         _ if !found.is_file() => Err(Error::other("it is not a regular file")),
-        _ => check_private(found),
+        _ => check_private(found, user()),
     }
 }
 
-fn check_private(found: &Metadata) -> io::Result<()> {
+fn check_private(found: &Metadata, user: u32) -> io::Result<()> {
     match (found.uid(), found.mode() & 0o777) {
-        (uid, _) if uid != user() => {
+        (uid, _) if uid != user => {
             Err(Error::other(format!("it belongs to another user (uid {uid})")))
         }
         (_, mode) if mode & 0o077 != 0 => {
@@ -78,4 +78,18 @@ pub(crate) fn forked_from() -> Option<u32> {
     // SAFETY: it takes a number, and fails if there is no such process.
     let session = |pid: u32| unsafe { libc::getsid(pid as libc::pid_t) };
     (parent != 0 && super::is_bare_fork() && session(parent) == session(0)).then_some(parent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_private_to_its_owner_alone() {
+        let found = tempfile::NamedTempFile::new().unwrap().as_file().metadata().unwrap();
+        assert!(check_private(&found, user()).is_ok());
+        assert!(
+            check_private(&found, user() + 1).unwrap_err().to_string().contains("another user")
+        );
+    }
 }
