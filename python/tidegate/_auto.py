@@ -32,7 +32,7 @@ def _owner() -> int | None:
 
 
 def _runs_its_own_tests() -> bool:
-    """Whether a test run began in this child. It is no worker, and must start with fresh budgets."""
+    """Whether a test run began in this child. It is no worker, and needs fresh budgets."""
     frame = inspect.currentframe()
     while frame:
         module = str(frame.f_globals.get("__name__"))

@@ -33,6 +33,29 @@ fn workers_share_one_budget_through_recycling() {
 }
 
 #[test]
+fn workers_that_drop_privileges_share_though_their_supervisor_is_hidden() {
+    isolated_as_root(&["unshare", "--mount"], || {
+        let mut hide = std::process::Command::new("mount");
+        hide.args(["-t", "proc", "-o", "hidepid=2", "proc", "/proc"]);
+        assert!(hide.status().unwrap().success());
+        fs::set_permissions(base(), fs::Permissions::from_mode(0o1777)).unwrap();
+        let (preloaded, supervisor) = (open(URI, "preloaded", "5/hour"), std::process::id());
+        for left in [3, 2] {
+            fork(|| {
+                // SAFETY: they take numbers, and no groups.
+                unsafe {
+                    assert_eq!(libc::setgroups(0, std::ptr::null()), 0);
+                    assert_eq!((libc::setgid(12_345), libc::setuid(12_345)), (0, 0));
+                }
+                assert!(fs::read(format!("/proc/{supervisor}/stat")).is_err());
+                assert_eq!((spend(URI), admitted(&preloaded, "key", 3)), (left, left));
+            })
+            .join();
+        }
+    });
+}
+
+#[test]
 fn spawned_workers_share_the_store_of_the_owner_that_they_name() {
     isolated(|| match role() {
         Some(left) => {

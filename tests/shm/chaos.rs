@@ -11,10 +11,10 @@ use crate::support::*;
 
 const SEED: u64 = 0x71DE_6A7E;
 const VICTIMS: usize = 4;
-/// A round's jobs are two limits in each of two new stores. The second store soon overflows.
-const JOBS: usize = 4;
+/// A round's jobs are two limits in a new store, and one in a store small enough to overflow.
+const JOBS: usize = 3;
 /// Enough for a table to grow twice.
-const KEYS: usize = 100;
+const KEYS: usize = 150;
 
 /// What the victims were doing, and how many were then killed.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,9 +55,9 @@ impl Round {
     }
 
     /// Opens each store afresh and spends what is left. A killed worker may have taken one permit
-    /// without counting it.
-    fn audit(&self, kills: u64) {
-        let mut lost = 0;
+    /// without counting it. Returns how many decisions overflowed.
+    fn audit(&self, kills: u64) -> u64 {
+        let (mut lost, mut overflowed) = (0, 0);
         for job in 0..JOBS {
             let (limiter, limit) = self.open(job);
             for key in 0..KEYS {
@@ -66,8 +66,10 @@ impl Round {
                 assert!(total <= limit, "{limiter:?} admitted {total} for key {key}");
                 lost += if Self::overflows(job) { 0 } else { limit - total };
             }
+            overflowed += limiter.stats().unwrap().overflowed;
         }
         assert!(lost <= kills, "{kills} kills lost {lost} permits");
+        overflowed
     }
 }
 
@@ -95,10 +97,10 @@ fn was_growing(child: &Child) -> bool {
 fn survivors_of_stops_and_kills_never_hang_or_over_admit() {
     isolated(|| {
         let (admitted, opening) = (counters("admitted", JOBS * KEYS), counters("opening", VICTIMS));
-        let (mut random, mut strikes) = (Random(SEED), Strikes::default());
+        let (mut random, mut strikes, mut overflowed) = (Random(SEED), Strikes::default(), 0);
         for number in 0.. {
             let Strikes { creating, growing, deciding, kills } = strikes;
-            if kills >= 500 && creating.min(growing).min(deciding) >= 25 {
+            if kills >= 500 && creating.min(deciding) >= 200 && growing >= 25 {
                 break;
             }
             assert!(number < 5_000, "some phase is hardly ever struck: {strikes:?}");
@@ -107,7 +109,7 @@ fn survivors_of_stops_and_kills_never_hang_or_over_admit() {
             let victims: Vec<_> = (0..VICTIMS)
                 .map(|victim| {
                     // Spread over every scale, to suit both fast and slow builds.
-                    let scale = 250_000 << random.below(5);
+                    let scale = 500_000 << random.below(5);
                     let delay = 1 + random.below(scale);
                     let child = fork(|| {
                         stop_after(delay);
@@ -137,9 +139,10 @@ fn survivors_of_stops_and_kills_never_hang_or_over_admit() {
                     child.join();
                 }
             }
-            round.audit(strikes.kills - kills);
+            overflowed += round.audit(strikes.kills - kills);
             fs::remove_dir_all(directory(&base())).unwrap();
         }
+        assert!(overflowed > 0);
         println!("{strikes:?}");
     });
 }

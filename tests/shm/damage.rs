@@ -145,13 +145,7 @@ fn a_file_or_directory_that_others_can_reach_is_refused() {
 
 #[test]
 fn another_user_s_file_or_directory_is_refused() {
-    // SAFETY: it takes nothing and cannot fail.
-    if unsafe { libc::geteuid() } != 0 {
-        // Written past the harness's capture. A unit test checks the rule itself for any user.
-        let notice = b"NOT RUN: only root can give a store's file to another user\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), notice).unwrap();
-    }
-    isolated(|| {
+    isolated_as_root(&[], || {
         let path = spent_store();
         for path in [&*path, path.parent().unwrap()] {
             std::os::unix::fs::chown(path, Some(12_345), None).unwrap();

@@ -32,6 +32,17 @@ pub fn isolated_with_mounts(test: impl FnOnce()) {
     isolated_under(&["unshare", "--map-root-user", "--mount"], test);
 }
 
+/// As [`isolated`], under this program, for tests that need a second user.
+pub fn isolated_as_root(wrapper: &[&str], test: impl FnOnce()) {
+    // SAFETY: it takes nothing and cannot fail.
+    if unsafe { libc::geteuid() } == 0 {
+        return isolated_under(wrapper, test);
+    }
+    // Written past the harness's capture, so that it is seen.
+    let notice = format!("NOT RUN, as it needs root: {}\n", thread::current().name().unwrap());
+    std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+}
+
 fn isolated_under(wrapper: &[&str], test: impl FnOnce()) {
     if env::var_os("TIDEGATE_TEST_ISOLATED").is_some() {
         log::set_logger(&WARNINGS).unwrap();

@@ -22,9 +22,11 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    /// The process with this id, if one is running.
+    /// The process with this id, if one is running. Workers that dropped their privileges may not
+    /// be told when their supervisor started, and then agree on zero.
     pub(super) fn running(pid: u32) -> Option<Self> {
-        os::started(pid).map(|started| Self { pid, started })
+        let started = os::started(pid).or_else(|| os::is_another_user_s(pid).then_some(0))?;
+        Some(Self { pid, started })
     }
 
     pub(super) fn is_running(self) -> bool {

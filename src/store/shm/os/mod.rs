@@ -7,7 +7,7 @@
 //! | `prepare`, `back`, `room` | size a new file, back pages of it, and say how many could be |
 //! | `is_unlinked`, `user_of_unlinked` | notice a removed store, from inside and from outside |
 //! | `boot`, `clock_offset` | say which clock the times in a file are on |
-//! | `started`, `forked_from`, `pid_namespace` | find and identify an automatic store's owner |
+//! | `started`, `is_another_user_s`, `forked_from`, `pid_namespace` | find a store's owner |
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod linux;

@@ -71,6 +71,14 @@ pub(crate) fn is_unlinked(file: &File) -> bool {
     file.metadata().is_ok_and(|it| it.nlink() == 0)
 }
 
+/// Whether there is such a process, and it is out of this user's reach.
+pub(crate) fn is_another_user_s(pid: u32) -> bool {
+    let Ok(pid @ 1..) = libc::pid_t::try_from(pid) else { return false };
+    // SAFETY: signal 0 is never sent. It only asks whether one could be.
+    let refused = unsafe { libc::kill(pid, 0) != 0 };
+    refused && Error::last_os_error().raw_os_error() == Some(libc::EPERM)
+}
+
 /// The parent, if this process is a fork of it that has neither run another program nor left its
 /// session, as a server's workers are and a daemon is not.
 pub(crate) fn forked_from() -> Option<u32> {

@@ -92,6 +92,11 @@ pub(crate) fn started(pid: u32) -> Option<u64> {
         .then(|| u64::from(created.dwHighDateTime) << 32 | u64::from(created.dwLowDateTime))
 }
 
+/// Workers there run as their supervisor's user.
+pub(crate) fn is_another_user_s(_pid: u32) -> bool {
+    false
+}
+
 /// Windows has no fork.
 pub(crate) fn forked_from() -> Option<u32> {
     None
