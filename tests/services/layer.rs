@@ -12,7 +12,8 @@ use tower::{Layer, Service, ServiceExt, limit::ConcurrencyLimit, service_fn};
 
 use crate::{soon, start};
 
-pub fn handler() -> impl Service<Request<()>, Response = Response<()>, Error = Infallible> + Clone {
+pub fn handler()
+-> impl Service<Request<()>, Response = Response<()>, Error = Infallible, Future: Send> + Clone {
     service_fn(async |_| Ok(Response::new(())))
 }
 

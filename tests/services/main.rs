@@ -6,6 +6,8 @@ mod axum;
 mod layer;
 #[cfg(feature = "tower")]
 mod logs;
+#[cfg(all(feature = "tower", feature = "redis", unix))]
+mod redis;
 #[cfg(feature = "tower")]
 mod tonic;
 mod waiting;

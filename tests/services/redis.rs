@@ -1,0 +1,53 @@
+//! The futures and the layer over a real Redis.
+
+#[path = "../redis/server.rs"]
+mod server;
+
+use http::Request;
+use tidegate::{IntoPolicies, Limiter, RateLimitLayer, TokenBucket};
+use tokio::task::JoinSet;
+use tower::Layer;
+
+use self::server::{Server, eventually};
+use crate::{
+    layer::{call, handler},
+    soon, start,
+};
+
+fn limiter(redis: &Server, policy: impl IntoPolicies) -> Limiter {
+    Limiter::builder(policy).storage_uri(redis.uri()).name("api").build().unwrap()
+}
+
+#[tokio::test]
+async fn two_hosts_together_admit_exactly_the_limit() {
+    let redis = Server::start();
+    let hosts = [(); 2].map(|()| RateLimitLayer::global(limiter(&redis, "20/hour")));
+    let requests = JoinSet::from_iter((0..50).map(|at| {
+        let service = hosts[at % 2].layer(handler());
+        async move { call(&service, Request::get("/")).await.status() }
+    }));
+    let statuses = requests.join_all().await;
+    let count = |wanted| statuses.iter().filter(|status| **status == wanted).count();
+    assert_eq!((count(200), count(429)), (20, 30));
+}
+
+#[tokio::test]
+async fn headers_follow_a_new_rate() {
+    let redis = Server::start();
+    let limiter = limiter(&redis, TokenBucket::new("100/hour".parse().unwrap()));
+    let service = RateLimitLayer::global(limiter.clone()).name("api").layer(handler());
+    limiter.set_rate(&["1/second".parse().unwrap()]).unwrap();
+    let response = call(&service, Request::get("/")).await;
+    assert_eq!(response.headers()["ratelimit-policy"], r#""api";q=3600;w=3600"#);
+}
+
+#[tokio::test]
+async fn a_wait_dropped_while_redis_hangs_is_refunded() {
+    let redis = Server::start();
+    let limiter = limiter(&redis, "1/hour");
+    redis.freeze();
+    start(&mut Box::pin(limiter.acquire_async(None)));
+    redis.thaw();
+    eventually("it is admitted", || limiter.stats().unwrap().allowed == 1);
+    assert!(!soon(limiter.acquire_async(None)).await.unwrap().degraded());
+}
