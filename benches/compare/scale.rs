@@ -96,8 +96,16 @@ pub fn memory() {
     let bytes = grown(&mut || unused.resize_with(1_000, || Limiter::new(window).unwrap()));
     row("Memory", "an unused limiter", bytes / 1e3).unit("B").print();
 
-    let limiter = uncapped(window);
-    let bytes = grown(&mut || assert!((0..1_000_000).all(|key| limiter.allow(key))));
+    // A key's ring takes no memory until a second sub-window writes to it.
+    let clock = ManualClock::new();
+    let limiter =
+        KeyedLimiter::builder(window).max_memory(16 << 30).clock(clock.clone()).build().unwrap();
+    let bytes = grown(&mut || {
+        for _ in 0..3 {
+            assert!((0..1_000_000).all(|key| limiter.allow(key)));
+            clock.advance(Duration::from_secs(600));
+        }
+    });
     row("Memory", "default window, a key of 1,000,000", bytes / 1e6).unit("B").print();
 
     let limiter = KeyedLimiter::builder(window).max_memory(8 << 20).build().unwrap();

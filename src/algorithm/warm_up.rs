@@ -41,8 +41,12 @@ pub(crate) struct View {
 
 /// `value * numerator / denominator`, rounded up and held to [`LARGEST`].
 fn scaled(value: u64, numerator: u64, denominator: u64) -> u64 {
-    let scaled = (u128::from(value) * u128::from(numerator)).div_ceil(denominator.max(1).into());
-    scaled.min(LARGEST.into()) as u64
+    let (product, denominator) = (u128::from(value) * u128::from(numerator), denominator.max(1));
+    match u64::try_from(product) {
+        // Dividing 128 bits takes several times as long.
+        Ok(product) => product.div_ceil(denominator).min(LARGEST),
+        Err(_) => product.div_ceil(denominator.into()).min(LARGEST.into()) as u64,
+    }
 }
 
 impl WarmUp {

@@ -27,7 +27,7 @@ use crate::{
     error::invalid,
     fork::PerProcess,
     policy::check_stack,
-    store::{Backend, Event, KeyId, Mode, Outcome, PerLimit, Settings, Store},
+    store::{Backend, Event, KeyId, Mode, Outcome, PerLimit, Reading, Settings, Store},
 };
 
 pub(crate) struct Core {
@@ -121,6 +121,15 @@ impl Core {
         outcome
     }
 
+    /// `check` at its quickest, where it can be: the reading of the only limit, and its generation.
+    #[inline(always)]
+    pub(crate) fn check_quickly(&self, key: KeyId, cost: &impl Cost) -> Option<(Reading, u64)> {
+        match (&self.backend, cost.parts()) {
+            (Backend::Local(local), cost::Parts::Same(cost)) => local.check(key, cost),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn check(
         self: &Arc<Self>,
@@ -128,6 +137,11 @@ impl Core {
         cost: impl Cost,
         mode: Mode,
     ) -> Result<Decision> {
+        if mode == Mode::TAKE
+            && let Some((reading, generation)) = self.check_quickly(key, &cost)
+        {
+            return Ok(Decision::new(Outcome::single(reading, generation), Some((self, key))));
+        }
         let outcome = self.decide(key, &self.costs(cost)?, mode)?;
         Ok(Decision::new(outcome, (mode != Mode::Peek).then_some((self, key))))
     }

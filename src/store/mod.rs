@@ -74,7 +74,16 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
+    /// The answer of a limiter that has one limit.
+    #[inline]
+    pub(crate) fn single(reading: Reading, generation: u64) -> Self {
+        let mut outcome = Self { generation, ..Self::default() };
+        outcome.readings.push(reading);
+        outcome
+    }
+
     /// Nanoseconds until every limit would admit the request. Zero means that it is admitted.
+    #[inline]
     pub(crate) fn wait(&self) -> u64 {
         self.readings.iter().map(|reading| reading.wait).max().unwrap_or(NEVER)
     }

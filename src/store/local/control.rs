@@ -6,13 +6,6 @@ use crate::sync::{AtomicU64, MODEL, Mappable, Ordering::*};
 /// Keys share this many sets of [`Notes`]. Sharing one can only make a refund smaller.
 const NOTES: usize = if MODEL { 1 } else { 16 };
 
-/// A feature that has been used. Until then, decisions skip all of its work.
-#[derive(Clone, Copy)]
-pub(super) enum Used {
-    SetRate = 1,
-    Pause = 2,
-}
-
 /// What a refund must know of a key beyond its state.
 #[derive(Default)]
 #[repr(C)]
@@ -29,7 +22,8 @@ pub(super) struct Notes {
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Control {
-    used: AtomicU64,
+    /// Whether a rate has ever been set. Until then, decisions do not read the tuning.
+    retuned: AtomicU64,
     /// Until when the whole limiter is paused.
     pub(super) paused: AtomicU64,
     /// Until when any single key may be.
@@ -44,13 +38,31 @@ unsafe impl Mappable for Control {}
 impl Control {
     /// `Relaxed`: a caller who misses the flag is concurrent with the change, and goes before it.
     #[inline(always)]
-    pub(super) fn has(&self, feature: Used) -> bool {
-        self.used.load(Relaxed) & feature as u64 != 0
+    pub(super) fn is_retuned(&self) -> bool {
+        self.retuned.load(Relaxed) != 0
     }
 
     /// `SeqCst`, so that the flag is out before the caller reads the clock to date its change.
-    pub(super) fn start(&self, feature: Used) {
-        self.used.fetch_or(feature as u64, SeqCst);
+    pub(super) fn start_retuning(&self) {
+        self.retuned.swap(1, SeqCst);
+    }
+
+    #[inline(always)]
+    pub(super) fn may_be_paused(&self) -> bool {
+        self.paused.load(Relaxed) | self.keys_paused.load(Relaxed) != 0
+    }
+
+    /// Until when the whole limiter, and any single key, is paused. A pause that is over is
+    /// cleared, so that it costs later decisions nothing.
+    pub(super) fn pauses(&self, now: u64) -> (u64, u64) {
+        let read = |word: &AtomicU64| {
+            let until = word.load(Relaxed);
+            if (1..=now).contains(&until) {
+                let _ = word.compare_exchange(until, 0, Relaxed, Relaxed);
+            }
+            until
+        };
+        (read(&self.paused), read(&self.keys_paused))
     }
 
     #[inline]

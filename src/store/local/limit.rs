@@ -13,9 +13,8 @@ use super::{
 };
 use crate::{
     Rate,
-    algorithm::{Algorithm, AnyAlgorithm, Cell, Moment, Tuning, with_algorithm},
+    algorithm::{Algorithm, AnyAlgorithm, Cell, Moment, Receipt, Tuning, with_algorithm},
     clock::Clock,
-    store::Reading,
     sync::{AtomicU64, AtomicU128, Mappable, Ordering::*},
 };
 
@@ -50,6 +49,13 @@ impl Place {
             root: Root::carve(carver, words),
         }
     }
+}
+
+/// The part of an admission to give back.
+pub(super) struct Refund {
+    pub(super) receipt: Receipt,
+    pub(super) cost: u64,
+    pub(super) surplus: u64,
 }
 
 pub(super) struct Limit {
@@ -124,16 +130,10 @@ impl Limit {
         with_algorithm!(&self.algorithm, it => it.count(self.head.tuning.load(Acquire) ^ it.declared()))
     }
 
-    /// Gives back `surplus` of an admission. `booked` gives the time of the latest booked turn.
-    pub(super) fn refund(
-        &self,
-        key: Tag,
-        of: &Reading,
-        surplus: u64,
-        clock: &Clock,
-        booked: impl Fn() -> u64,
-    ) {
-        if of.receipt == [0; 2] {
+    /// `booked` gives the time of the latest booked turn.
+    pub(super) fn refund(&self, key: Tag, refund: Refund, clock: &Clock, booked: impl Fn() -> u64) {
+        let Refund { receipt, cost, surplus } = refund;
+        if receipt == [0; 2] {
             return;
         }
         with_algorithm!(&self.algorithm, algorithm => {
@@ -142,9 +142,9 @@ impl Limit {
                 Moment { dated: booked().max(at.now), ..at }
             };
             if key == NO_KEY {
-                algorithm.refund(&self.solo(), of.receipt, of.cost, surplus, clock);
+                algorithm.refund(&self.solo(), receipt, cost, surplus, clock);
             } else if let Some(cell) = self.table.find(key) {
-                algorithm.refund(&cell, of.receipt, of.cost, surplus, clock);
+                algorithm.refund(&cell, receipt, cost, surplus, clock);
             }
         });
     }

@@ -7,6 +7,7 @@ mod levels;
 mod limit;
 pub(crate) mod memory;
 pub(crate) mod private;
+mod quick;
 mod request;
 mod stack;
 mod table;
@@ -18,17 +19,17 @@ use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
 pub(crate) use self::private::Private;
 use self::{
     cell::Tag,
-    control::{Control, Used},
+    control::Control,
     levels::{Levels, Root},
-    limit::{Limit, Place},
+    limit::{Limit, Place, Refund},
     memory::{Carver, Mapped, Memory, PAGE},
-    request::{Action, Report, Request},
+    request::{Action, Date, Report, Request},
     table::Table,
 };
 use super::{Event, KeyId, Mode, Outcome, PerLimit, Stats, Store};
 use crate::{
     Error, Policy, Rate, Result,
-    algorithm::{Algorithm, AnyAlgorithm, Moment, gate::Gate, with_algorithm},
+    algorithm::{Algorithm, AnyAlgorithm, Moment, Tuning, gate::Gate, with_algorithm},
     clock::Clock,
     error::invalid,
     sync::Ordering::Relaxed,
@@ -100,41 +101,45 @@ impl Local {
         })
     }
 
-    /// Decides and counts, with none of the detail of [`Store::decide`].
-    #[inline(always)]
-    pub(crate) fn allow(&self, key: KeyId, cost: u64) -> bool {
-        let allowed = match &*self.limits {
-            [limit] if !self.control.has(Used::Pause) => {
-                self.ask(limit, tag(key), cost, Action::Take, |now| now)
-            }
-            _ => self.allow_stacked(tag(key), cost),
-        };
-        self.control.counters.decided(allowed, self.shared);
-        allowed
+    /// Puts one request to one limit.
+    #[inline(never)]
+    fn ask<R: Report>(&self, limit: &Limit, key: Tag, cost: u64, action: Action, date: Date) -> R {
+        with_algorithm!(&limit.algorithm, it => self.ask_with(limit, it, key, cost, action, |now| date.of(now)))
     }
 
-    /// Puts one request to one limit. `date` turns the time into the one that a charge counts from.
     #[inline(always)]
-    fn ask<R: Report>(
+    fn ask_with<A: Algorithm, R: Report>(
         &self,
         limit: &Limit,
+        algorithm: &A,
         key: Tag,
         cost: u64,
         action: Action,
-        date: impl Fn(u64) -> u64,
+        date: impl Fn(u64) -> u64 + Copy,
     ) -> R {
-        with_algorithm!(&limit.algorithm, algorithm => {
-            let clock = || {
-                // The flag is read after the clock, so a time from after a change sees the change.
-                let now = self.clock.now();
-                if self.control.has(Used::SetRate) {
-                    let at = limit.moment(algorithm.declared(), &self.clock);
-                    return Moment { dated: date(at.now), ..at };
-                }
-                Moment { now, dated: date(now), tuning: algorithm.declared() }
-            };
-            limit.decide(key, &Request { algorithm, cost, action, clock }, || self.overflowed())
-        })
+        let request = Request {
+            algorithm,
+            cost,
+            action,
+            clock: #[inline(always)]
+            move || {
+                let at = self.moment(limit, algorithm.declared());
+                Moment { dated: date(at.now), ..at }
+            },
+        };
+        limit.decide(key, &request, || self.overflowed())
+    }
+
+    #[inline(always)]
+    fn moment(&self, limit: &Limit, declared: Tuning) -> Moment {
+        if !self.control.is_retuned() {
+            let now = self.clock.now();
+            // Looked at again after the clock, so that a time from after a change sees the change.
+            if !self.control.is_retuned() {
+                return Moment { now, dated: now, tuning: declared };
+            }
+        }
+        limit.moment(declared, &self.clock)
     }
 
     #[cold]
@@ -165,11 +170,12 @@ impl Local {
     /// The time until which this key is paused, if that is still to come.
     #[inline]
     fn paused_until(&self, key: Tag) -> Option<u64> {
-        if !self.control.has(Used::Pause) {
+        if !self.control.may_be_paused() {
             return None;
         }
-        let (now, mut until) = (self.clock.now(), self.control.paused.load(Relaxed));
-        if now < self.control.keys_paused.load(Relaxed) {
+        let now = self.clock.now();
+        let (mut until, any_key_until) = self.control.pauses(now);
+        if now < any_key_until {
             // Calls with no key have the same pause table, under a tag that stands for them.
             let gate: request::Quote = self.ask_gate(Tag::live(key.0), 1, Action::Peek);
             if gate.reading.wait > 0 {
@@ -198,9 +204,14 @@ impl Store for Local {
     fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()> {
         for ((limit, reading), &cost) in self.limits.iter().zip(&admission.readings).zip(costs) {
             if cost > reading.cost {
-                self.ask::<bool>(limit, tag(key), cost - reading.cost, Action::Force, |now| now);
+                self.ask::<bool>(limit, tag(key), cost - reading.cost, Action::Force, Date::NOW);
             } else if cost < reading.cost {
-                self.refund(limit, tag(key), reading, reading.cost - cost, admission.generation);
+                let refund = Refund {
+                    receipt: reading.receipt,
+                    cost: reading.cost,
+                    surplus: reading.cost - cost,
+                };
+                self.refund(limit, tag(key), refund, admission.generation);
             }
         }
         Ok(())
@@ -223,7 +234,6 @@ impl Store for Local {
     }
 
     fn pause(&self, key: Option<KeyId>, nanos: u64) -> Result<()> {
-        self.control.start(Used::Pause);
         let until = self.clock.now().saturating_add(nanos);
         match key {
             None => _ = self.control.paused.fetch_max(until, Relaxed),
@@ -238,7 +248,7 @@ impl Store for Local {
     fn set_rate(&self, rates: &[Rate]) -> Result<()> {
         for commit in [false, true] {
             if commit {
-                self.control.start(Used::SetRate);
+                self.control.start_retuning();
             }
             for (limit, rate) in self.limits.iter().zip(rates) {
                 limit

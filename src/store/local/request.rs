@@ -1,7 +1,7 @@
 //! One request to one limit, and the compare-and-swap loop that every decision passes through.
 
 use crate::{
-    algorithm::{Algorithm, Cell, Moment},
+    algorithm::{Algorithm, Cell, Moment, Receipt},
     store::Reading,
     sync::{AtomicU64, Backoff},
 };
@@ -15,6 +15,27 @@ pub(super) enum Action {
     Force,
 }
 
+/// The time that a charge counts from.
+#[derive(Clone, Copy)]
+pub(super) enum Date {
+    /// This many nanoseconds before the decision.
+    Ago(u64),
+    /// This time, or the decision's if that is later.
+    From(u64),
+}
+
+impl Date {
+    pub(super) const NOW: Self = Self::Ago(0);
+
+    #[inline(always)]
+    pub(super) fn of(self, now: u64) -> u64 {
+        match self {
+            Self::Ago(nanos) => now.saturating_sub(nanos),
+            Self::From(time) => now.max(time),
+        }
+    }
+}
+
 pub(super) struct Request<'a, A, C> {
     pub(super) algorithm: &'a A,
     pub(super) cost: u64,
@@ -25,6 +46,12 @@ pub(super) struct Request<'a, A, C> {
 /// How much a caller wants to know. `allow` pays for no detail, by asking for a `bool`.
 pub(super) trait Report {
     fn new<A: Algorithm>(of: &A, view: &A::View, words: &[AtomicU64], verdict: Verdict) -> Self;
+
+    fn fits(&self) -> bool;
+
+    fn receipt(&self) -> Receipt {
+        [0; 2]
+    }
 
     /// Notes that the charge went to an overflow cell, from which nothing can be given back.
     fn overflowed(&mut self) {}
@@ -43,6 +70,31 @@ impl Report for bool {
     fn new<A: Algorithm>(_: &A, _: &A::View, _: &[AtomicU64], verdict: Verdict) -> Self {
         verdict.fits
     }
+
+    #[inline(always)]
+    fn fits(&self) -> bool {
+        *self
+    }
+}
+
+/// Just enough to undo an admission.
+impl Report for Option<Receipt> {
+    #[inline(always)]
+    fn new<A: Algorithm>(of: &A, view: &A::View, _: &[AtomicU64], verdict: Verdict) -> Self {
+        verdict.fits.then(|| if verdict.charges { of.receipt(view, verdict.cost) } else { [0; 2] })
+    }
+
+    fn fits(&self) -> bool {
+        self.is_some()
+    }
+
+    fn receipt(&self) -> Receipt {
+        self.unwrap_or_default()
+    }
+
+    fn overflowed(&mut self) {
+        *self = self.map(|_| [0; 2]);
+    }
 }
 
 impl Report for Reading {
@@ -58,6 +110,15 @@ impl Report for Reading {
             reset_after: balance.reset_after,
             receipt: if charges { of.receipt(view, cost) } else { [0; 2] },
         }
+    }
+
+    #[inline(always)]
+    fn fits(&self) -> bool {
+        self.wait == 0
+    }
+
+    fn receipt(&self) -> Receipt {
+        self.receipt
     }
 
     fn overflowed(&mut self) {
@@ -77,6 +138,10 @@ impl Report for Quote {
     fn new<A: Algorithm>(of: &A, view: &A::View, words: &[AtomicU64], verdict: Verdict) -> Self {
         let crowded = if verdict.fits { 0 } else { of.crowded(view, verdict.cost) };
         Self { reading: Reading::new(of, view, words, verdict), now: verdict.now, crowded }
+    }
+
+    fn fits(&self) -> bool {
+        self.reading.fits()
     }
 }
 

@@ -4,30 +4,33 @@
 //! caller gets in between, what was charged is given back. Until then, or for good if the caller is
 //! killed, it counts against the key: the error is always a refusal.
 
+use smallvec::{Array, SmallVec};
+
 use super::{
     Local,
     cell::Tag,
-    limit::Limit,
-    request::{Action, Quote},
+    limit::{Limit, Refund},
+    request::{Action, Date, Quote, Report},
 };
 use crate::{
-    algorithm::{Algorithm, NEVER, with_algorithm},
+    algorithm::{Algorithm, NEVER, Receipt, with_algorithm},
     policy::TALLEST_STACK,
-    store::{Mode, Outcome, PerLimit, Reading},
+    store::{Mode, Outcome},
     sync::{Backoff, Ordering::Relaxed},
 };
 
 impl Local {
+    /// Decides and counts. The first limit needs no asking: if it refuses, nothing was charged.
     #[inline(never)]
     pub(super) fn allow_stacked(&self, key: Tag, cost: u64) -> bool {
-        match &*self.limits {
-            _ if self.paused_until(key).is_some() => false,
-            [limit] => self.ask(limit, key, cost, Action::Take, |now| now),
-            limits => {
-                self.decide_stack(key, &[cost; TALLEST_STACK][..limits.len()], Mode::TAKE).wait()
-                    == 0
-            }
-        }
+        let generation = self.control.notes(key).resets.load(Relaxed);
+        let fits = |limit| self.ask(limit, key, cost, Action::Peek, Date::NOW);
+        let receipts = &mut SmallVec::<[Option<Receipt>; TALLEST_STACK]>::new();
+        let allowed = self.paused_until(key).is_none()
+            && self.limits[1..].iter().all(fits)
+            && self.charge_all(key, &[cost; TALLEST_STACK], generation, Date::NOW, receipts);
+        self.control.counters.decided(allowed, self.shared);
+        allowed
     }
 
     #[inline]
@@ -37,7 +40,7 @@ impl Local {
         let mut outcome = Outcome { generation, ..Outcome::default() };
         match (mode, &*self.limits) {
             (Mode::Take { lateness }, [limit]) if self.paused_until(key).is_none() => {
-                let date = |now: u64| now.saturating_sub(lateness);
+                let date = Date::Ago(lateness);
                 outcome.readings.push(self.ask(limit, key, costs[0], Action::Take, date));
             }
             _ => self.decide_in_two_steps(key, costs, mode, &mut outcome),
@@ -53,7 +56,7 @@ impl Local {
             let (mut ready, mut crowded, mut now) = (0, 0, 0);
             outcome.readings.clear();
             for (limit, &cost) in self.limits.iter().zip(costs) {
-                let mut quote: Quote = self.ask(limit, key, cost, Action::Peek, |now| now);
+                let mut quote: Quote = self.ask(limit, key, cost, Action::Peek, Date::NOW);
                 let reading = &mut quote.reading;
                 if paused > quote.now {
                     reading.wait = reading.wait.max(paused - quote.now);
@@ -69,12 +72,8 @@ impl Local {
                 outcome.readings.push(quote.reading);
             }
             let wait = outcome.wait();
-            let charged = match mode {
-                Mode::Take { lateness } if wait == 0 => {
-                    self.charge_all(key, costs, outcome.generation, &|now| {
-                        now.saturating_sub(lateness)
-                    })
-                }
+            let date = match mode {
+                Mode::Take { lateness } if wait == 0 => Date::Ago(lateness),
                 Mode::Reserve { patience } if wait <= patience && ready != NEVER => {
                     if !self.limits.iter().all(|limit| limit.reaches(wait, &self.clock)) {
                         return;
@@ -87,12 +86,12 @@ impl Local {
                             .for_each(|it| it.wait = it.wait.min(crowded));
                     }
                     self.control.notes(key).booked.fetch_max(ready, Relaxed);
-                    self.charge_all(key, costs, outcome.generation, &|now| now.max(ready))
+                    Date::From(ready)
                 }
                 _ => return,
             };
-            if let Some(readings) = charged {
-                (outcome.readings, outcome.delay) = (readings, ready.saturating_sub(now));
+            if self.charge_all(key, costs, outcome.generation, date, &mut outcome.readings) {
+                outcome.delay = ready.saturating_sub(now);
                 return;
             }
             backoff.spin();
@@ -100,39 +99,39 @@ impl Local {
     }
 
     /// Charges each limit in turn. If one refuses, gives back the earlier charges.
-    fn charge_all(
+    #[inline]
+    fn charge_all<Reports: Array<Item: Report>>(
         &self,
         key: Tag,
         costs: &[u64],
         generation: u64,
-        date: &dyn Fn(u64) -> u64,
-    ) -> Option<PerLimit<Reading>> {
-        let mut readings = PerLimit::<Reading>::new();
+        date: Date,
+        reports: &mut SmallVec<Reports>,
+    ) -> bool {
+        reports.clear();
         for (limit, &cost) in self.limits.iter().zip(costs) {
-            let reading: Reading = self.ask(limit, key, cost, Action::Take, date);
-            if reading.wait > 0 {
-                for (limit, reading) in self.limits.iter().zip(&readings) {
-                    self.refund(limit, key, reading, reading.cost, generation);
+            let report: Reports::Item = self.ask(limit, key, cost, Action::Take, date);
+            if !report.fits() {
+                for ((limit, report), &cost) in self.limits.iter().zip(&*reports).zip(costs) {
+                    self.refund(
+                        limit,
+                        key,
+                        Refund { receipt: report.receipt(), cost, surplus: cost },
+                        generation,
+                    );
                 }
-                return None;
+                return false;
             }
-            readings.push(reading);
+            reports.push(report);
         }
-        Some(readings)
+        true
     }
 
     /// Gives back part of an admission, unless the key has been reset since, which forgave it.
-    pub(super) fn refund(
-        &self,
-        limit: &Limit,
-        key: Tag,
-        of: &Reading,
-        surplus: u64,
-        generation: u64,
-    ) {
+    pub(super) fn refund(&self, limit: &Limit, key: Tag, refund: Refund, generation: u64) {
         let notes = self.control.notes(key);
         if notes.resets.load(Relaxed) == generation {
-            limit.refund(key, of, surplus, &self.clock, || notes.booked.load(Relaxed));
+            limit.refund(key, refund, &self.clock, || notes.booked.load(Relaxed));
         }
     }
 }
