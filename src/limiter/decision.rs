@@ -154,10 +154,12 @@ impl Decision {
     pub(crate) fn payer(&self) -> Result<(&Arc<Core>, KeyId)> {
         match &self.origin {
             Origin::Spent(core, key) => Ok((core, *key)),
-            _ => Err(invalid!(
-                "only an admitted call can be settled; a refusal or a peek spent nothing"
-            )),
+            _ => Err(Self::unspent()),
         }
+    }
+
+    pub(crate) fn unspent() -> Error {
+        invalid!("only an admitted call can be settled; a refusal or a peek spent nothing")
     }
 }
 

@@ -124,10 +124,23 @@ impl Core {
     /// `check` at its quickest, where it can be: the reading of the only limit, and its generation.
     #[inline(always)]
     pub(crate) fn check_quickly(&self, key: KeyId, cost: &impl Cost) -> Option<(Reading, u64)> {
-        match (&self.backend, cost.parts()) {
-            (Backend::Local(local), cost::Parts::Same(cost)) => local.check(key, cost),
-            _ => None,
-        }
+        self.take_quickly(key, cost, |_| true)
+    }
+
+    /// Takes the cost, and counts and returns the answer if that is `wanted`.
+    #[inline(always)]
+    fn take_quickly(
+        &self,
+        key: KeyId,
+        cost: &impl Cost,
+        wanted: impl Fn(&Reading) -> bool,
+    ) -> Option<(Reading, u64)> {
+        let (Backend::Local(local), cost::Parts::Same(cost)) = (&self.backend, cost.parts()) else {
+            return None;
+        };
+        let (reading, generation) = local.take(key, cost).filter(|(reading, _)| wanted(reading))?;
+        local.record(Event::Decided { allowed: reading.wait == 0 });
+        Some((reading, generation))
     }
 
     #[inline]

@@ -52,6 +52,23 @@ pub(crate) struct Waiter {
 }
 
 impl Core {
+    /// The admission, as [`Self::check_quickly`] gives it, if this wait has nothing to wait for and
+    /// nothing to catch up on.
+    #[cfg(feature = "python")]
+    #[inline(always)]
+    pub(crate) fn admit_quickly(
+        &self,
+        key: KeyId,
+        cost: &impl Cost,
+    ) -> Option<(crate::store::Reading, u64)> {
+        let busy =
+            |lines: &Lines| lines.has_waiters(key) || lines.lateness(key, || self.clock.now()) > 0;
+        if self.lines.get().is_some_and(busy) {
+            return None;
+        }
+        self.take_quickly(key, cost, |reading| reading.wait == 0)
+    }
+
     /// Takes the permits if no waiter is ahead, which is all that most waits need. `None` means
     /// that one is. The caller counts the outcome.
     #[inline]

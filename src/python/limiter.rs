@@ -1,6 +1,6 @@
 //! `tidegate.Limiter`. Calls that need not wait never leave Rust; the rest go to `_waiting.py`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use pyo3::{
     IntoPyObjectExt,
@@ -15,7 +15,7 @@ use super::{
     clock::ManualClock,
     decision::Decision,
     helper, policy,
-    ready::Ready,
+    ready::ready,
     waiter::Waiter,
 };
 use crate::{
@@ -50,24 +50,25 @@ impl Limiter {
 
     /// The admission, if it takes neither waiting nor the network.
     #[inline]
-    fn admit_now(&self, key: KeyId, cost: Cost) -> PyResult<Option<Decision>> {
-        if self.core.is_remote() {
+    fn admit_now<'py>(
+        this: &Bound<'py, Self>,
+        key: KeyId,
+        cost: &Cost,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let core = &this.get().core;
+        if let Some(answer) = core.admit_quickly(key, cost) {
+            return Decision::single(this, key, answer).map(Some);
+        }
+        if core.is_remote() {
             return Ok(None);
         }
-        let outcome = self.core.take_in_turn(key, &self.core.costs(cost)?)?;
-        Ok(outcome.filter(|outcome| outcome.wait() == 0).map(|outcome| {
-            self.core.store().record(Event::Decided { allowed: true });
-            crate::Decision::new(outcome, Some((&self.core, key))).into()
-        }))
-    }
-
-    fn waiter(
-        &self,
-        key: KeyId,
-        cost: Cost,
-        timeout: Option<Duration>,
-    ) -> PyResult<waiter::Waiter> {
-        Ok(waiter::Waiter::new(&self.core, key, cost, timeout)?)
+        let outcome = core.take_in_turn(key, &core.costs(cost.clone())?)?;
+        let admission = outcome.filter(|outcome| outcome.wait() == 0).map(|outcome| {
+            core.store().record(Event::Decided { allowed: true });
+            Decision::from(crate::Decision::new(outcome, Some((core, key))))
+                .into_bound_py_any(this.py())
+        });
+        admission.transpose()
     }
 
     /// A key, or `None` for every key.
@@ -131,18 +132,18 @@ impl Limiter {
     /// Waits its turn and spends `cost`, or raises `RateLimited` if that would outlast `timeout`.
     #[pyo3(signature = (key=None, cost=Cost::ONE, timeout=None), text_signature = "($self, key=None, cost=1, timeout=None)")]
     fn acquire<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         key: Argument<'_, '_>,
         cost: Cost,
         timeout: Argument<'_, '_>,
     ) -> Object<'py> {
-        let (key, timeout) = (arguments::key(&self.core, key)?, arguments::timeout(timeout)?);
-        if let Some(decision) = self.admit_now(key, cost.clone())? {
-            return decision.into_bound_py_any(py);
+        let core = &this.get().core;
+        let (key, timeout) = (arguments::key(core, key)?, arguments::timeout(timeout)?);
+        if let Some(decision) = Self::admit_now(this, key, &cost)? {
+            return Ok(decision);
         }
-        let waiter = Waiter::new(self.waiter(key, cost, timeout)?, self.core.is_remote());
-        helper!(py, "tidegate._waiting", "wait").call1((waiter,))
+        let waiter = Waiter::new(waiter::Waiter::new(core, key, cost, timeout)?, core.is_remote());
+        helper!(this.py(), "tidegate._waiting", "wait").call1((waiter,))
     }
 
     /// Books a turn that is `.delay` from now, or refuses if there is none within `timeout`.
@@ -252,24 +253,27 @@ impl Limiter {
         cost: Cost,
         timeout: Argument<'_, '_>,
     ) -> PyResult<()> {
-        self.waiter(arguments::key(&self.core, key)?, cost, arguments::timeout(timeout)?).map(drop)
+        arguments::key(&self.core, key)?;
+        self.core.costs(cost)?;
+        arguments::timeout(timeout).map(drop)
     }
 
     /// Starts `acquire` at once, for a caller who awaits the result straight away.
     fn _enter<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         key: Argument<'_, '_>,
         cost: Cost,
         timeout: Argument<'_, '_>,
     ) -> Object<'py> {
-        let (key, timeout) = (arguments::key(&self.core, key)?, arguments::timeout(timeout)?);
-        if let Some(decision) = self.admit_now(key, cost.clone())? {
-            return Ready(Some(decision.into_py_any(py)?)).into_bound_py_any(py);
+        let core = &this.get().core;
+        let (key, timeout) = (arguments::key(core, key)?, arguments::timeout(timeout)?);
+        if let Some(decision) = Self::admit_now(this, key, &cost)? {
+            return ready(decision);
         }
-        let remote = self.core.is_remote();
-        let waiter = Waiter::new(self.waiter(key, cost, timeout)?.on_event_loop(), remote);
-        helper!(py, "tidegate._waiting", "wait_async").call1((waiter, remote))
+        let waiter = waiter::Waiter::new(core, key, cost, timeout)?.on_event_loop();
+        let remote = core.is_remote();
+        helper!(this.py(), "tidegate._waiting", "wait_async")
+            .call1((Waiter::new(waiter, remote), remote))
     }
 
     #[pyo3(signature = (function, /))]
@@ -277,8 +281,8 @@ impl Limiter {
         Self::limit(this, None)?.call1((function,))
     }
 
-    fn __enter__<'py>(&self, py: Python<'py>) -> Object<'py> {
-        self.acquire(py, None, Cost::ONE, None)
+    fn __enter__<'py>(this: &Bound<'py, Self>) -> Object<'py> {
+        Self::acquire(this, None, Cost::ONE, None)
     }
 
     #[pyo3(signature = (_kind, _error, _traceback, /))]
@@ -290,18 +294,18 @@ impl Limiter {
     ) {
     }
 
-    fn __aenter__<'py>(&self, py: Python<'py>) -> Object<'py> {
-        self._enter(py, None, Cost::ONE, None)
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> Object<'py> {
+        Self::_enter(this, None, Cost::ONE, None)
     }
 
     #[pyo3(signature = (_kind, _error, _traceback, /))]
-    fn __aexit__(
+    fn __aexit__<'py>(
         &self,
-        _kind: &Bound<'_, PyAny>,
-        _error: &Bound<'_, PyAny>,
-        _traceback: &Bound<'_, PyAny>,
-    ) -> Ready {
-        Ready(None)
+        _kind: &Bound<'py, PyAny>,
+        _error: &Bound<'py, PyAny>,
+        _traceback: &Bound<'py, PyAny>,
+    ) -> Object<'py> {
+        ready(_kind.py().None().into_bound(_kind.py()))
     }
 
     fn __getnewargs_ex__<'py>(

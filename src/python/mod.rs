@@ -9,6 +9,7 @@ mod limiter;
 mod logging;
 mod policy;
 mod ready;
+mod shortcuts;
 mod waiter;
 mod web;
 
@@ -58,10 +59,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // PyO3 would set these up on first use, under locks that a fork could leave held.
     let py = module.py();
     py.get_type::<blocking::Job>();
-    py.get_type::<ready::Ready>();
     py.get_type::<RateLimited>();
     py.get_type::<StoreError>();
     py.get_type::<pyo3::types::PyDelta>();
+    shortcuts::install(py)?;
     // The public names are `tidegate.__all__`.
     module.delattr("__all__")
 }

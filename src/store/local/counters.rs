@@ -62,6 +62,7 @@ impl Counters {
         self.stripes[stripe].common[usize::from(allowed)].fetch_add(1, Relaxed);
     }
 
+    #[inline(always)]
     pub(super) fn record(&self, event: Event, shared_memory: bool) {
         let counter = match event {
             Event::Decided { allowed } => return self.decided(allowed, shared_memory),

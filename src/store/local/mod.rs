@@ -117,16 +117,16 @@ impl Local {
         action: Action,
         date: impl Fn(u64) -> u64 + Copy,
     ) -> R {
-        let request = Request {
+        let request = Request::new(
             algorithm,
             cost,
             action,
-            clock: #[inline(always)]
+            #[inline(always)]
             move || {
                 let at = self.moment(limit, algorithm.declared());
                 Moment { dated: date(at.now), ..at }
             },
-        };
+        );
         limit.decide(key, &request, || self.overflowed())
     }
 
@@ -162,9 +162,7 @@ impl Local {
             let now = self.clock.now();
             Moment { now, dated: now, tuning: 0 }
         };
-        self.pauses.decide(key, &Request { algorithm: &Gate, cost: until, action, clock }, || {
-            self.overflowed()
-        })
+        self.pauses.decide(key, &Request::new(&Gate, until, action, clock), || self.overflowed())
     }
 
     /// The time until which this key is paused, if that is still to come.
@@ -263,7 +261,7 @@ impl Store for Local {
         Ok(self.limits.iter().map(Limit::count).collect())
     }
 
-    #[inline]
+    #[inline(always)]
     fn record(&self, event: Event) {
         self.control.counters.record(event, self.shared);
     }

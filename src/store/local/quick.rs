@@ -7,7 +7,7 @@ use super::{
     Local,
     cell::Tag,
     limit::{Limit, NO_KEY},
-    request::{Action, Report},
+    request::Action,
     tag,
 };
 use crate::{
@@ -29,18 +29,33 @@ impl Local {
     #[inline(never)]
     fn allow_unkeyed(&self, cost: u64) -> bool {
         let Some(limit) = self.only_limit() else { return self.allow_stacked(NO_KEY, cost) };
-        with_algorithm!(&limit.algorithm, it => self.take::<_, _, false>(limit, it, NO_KEY, cost))
+        with_algorithm!(&limit.algorithm, it => self.allow_with::<_, false>(limit, it, NO_KEY, cost))
     }
 
     #[inline(never)]
     fn allow_keyed(&self, key: Tag, cost: u64) -> bool {
         let Some(limit) = self.only_limit() else { return self.allow_stacked(key, cost) };
-        with_algorithm!(&limit.algorithm, it => self.take::<_, _, true>(limit, it, key, cost))
+        with_algorithm!(&limit.algorithm, it => self.allow_with::<_, true>(limit, it, key, cost))
     }
 
-    /// Decides and counts, if the limiter is that simple. Returns the reading and its generation.
+    #[inline(never)]
+    fn allow_with<A: Algorithm, const KEYED: bool>(
+        &self,
+        limit: &Limit,
+        algorithm: &A,
+        key: Tag,
+        cost: u64,
+    ) -> bool {
+        let key = if KEYED { key } else { NO_KEY };
+        let allowed = self.ask_with(limit, algorithm, key, cost, Action::Take, |now| now);
+        self.control.counters.decided(allowed, self.shared);
+        allowed
+    }
+
+    /// Decides, if the limiter is that simple, and leaves the counting to the caller. Returns the
+    /// reading and its generation.
     #[inline(always)]
-    pub(crate) fn check(&self, key: KeyId, cost: u64) -> Option<(Reading, u64)> {
+    pub(crate) fn take(&self, key: KeyId, cost: u64) -> Option<(Reading, u64)> {
         let (limit, key) = (self.only_limit()?, tag(key));
         let generation = self.control.notes(key).resets.load(Relaxed);
         Some((self.read(limit, key, cost), generation))
@@ -48,28 +63,14 @@ impl Local {
 
     #[inline(never)]
     fn read(&self, limit: &Limit, key: Tag, cost: u64) -> Reading {
-        with_algorithm!(&limit.algorithm, it => self.take::<_, _, true>(limit, it, key, cost))
+        with_algorithm!(&limit.algorithm, it => self.ask_with(limit, it, key, cost, Action::Take, |now| now))
     }
 
     #[inline(always)]
-    pub(super) fn only_limit(&self) -> Option<&Limit> {
+    fn only_limit(&self) -> Option<&Limit> {
         match &*self.limits {
             [limit] if !self.control.may_be_paused() => Some(limit),
             _ => None,
         }
-    }
-
-    #[inline(never)]
-    fn take<A: Algorithm, R: Report, const KEYED: bool>(
-        &self,
-        limit: &Limit,
-        algorithm: &A,
-        key: Tag,
-        cost: u64,
-    ) -> R {
-        let key = if KEYED { key } else { NO_KEY };
-        let report: R = self.ask_with(limit, algorithm, key, cost, Action::Take, |now| now);
-        self.control.counters.decided(report.fits(), self.shared);
-        report
     }
 }

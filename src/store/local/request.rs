@@ -145,7 +145,12 @@ impl Report for Quote {
     }
 }
 
-impl<A: Algorithm, C: Fn() -> Moment> Request<'_, A, C> {
+impl<'a, A: Algorithm, C: Fn() -> Moment> Request<'a, A, C> {
+    #[inline(always)]
+    pub(super) fn new(algorithm: &'a A, cost: u64, action: Action, clock: C) -> Self {
+        Self { algorithm, cost, action, clock }
+    }
+
     /// Decides on a state that has just been loaded, and changes nothing.
     ///
     /// The clock is read after the load, and again on every retry. A reading from before it could
