@@ -170,7 +170,7 @@ impl Tab {
         key: &Bound<'_, PyAny>,
         decision: &Decision,
     ) -> PyResult<()> {
-        let (account, outcome) = (budgets.account_of(key)?, decision.inner.outcome.clone());
+        let (account, outcome) = (budgets.account_of(key)?, decision.outcome());
         self.update(key.py(), account.quotas.core.is_remote(), move |ledger| {
             if !ledger.enter(&account, outcome) {
                 ledger.refund_all();
