@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo develop test test-rust test-python lint
+.PHONY: bench bench-venv demo develop test test-rust test-python lint
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -45,3 +45,15 @@ lint: develop
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest tidegate._native
+
+# Benchmarks time the optimised wheel, so they have a venv of their own.
+BENCH := $(abspath $(VENV))-bench/bin/python
+
+bench-venv:
+	test -x $(BENCH) || $(PYTHON) -m venv $(VENV)-bench
+	$(BENCH) -m pip install --quiet "pip>=25.1"
+	$(BENCH) -m pip install --quiet --group bench .
+
+# PARTS picks some of: rust calls web redis_store.
+bench: bench-venv
+	$(BENCH) benches/python/run.py $(PARTS) $(if $(PARTS),,--chart docs/images/performance.svg)
