@@ -57,3 +57,20 @@ bench-venv:
 # PARTS picks some of: rust calls web redis_store.
 bench: bench-venv
 	$(BENCH) benches/python/run.py $(PARTS) $(if $(PARTS),,--chart docs/images/performance.svg)
+
+.PHONY: soak fuzz
+
+# Ten minutes, or SOAK_SECONDS. It is a debug build, so overflow and assertions are checked too.
+soak:
+	cargo run --quiet --example soak
+
+FUZZ_SECONDS ?= 180
+FUZZ_TARGETS ?= rate forwarded shm
+
+# Needs `cargo install --locked cargo-fuzz`. With no sanitizer it runs on stable Rust.
+fuzz:
+	@set -e; for target in $(FUZZ_TARGETS); do ( \
+		export TIDEGATE_SHM_DIR="$$(mktemp -d)"; trap 'rm -r "$$TIDEGATE_SHM_DIR"' EXIT; \
+		nice cargo fuzz run --sanitizer none --debug-assertions $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -dict=fuzz/words.dict \
+	); done
