@@ -1,6 +1,7 @@
 //! The native half of the Python package, `tidegate._native`.
 
 mod adaptive;
+mod admin;
 mod arguments;
 mod blocking;
 mod clock;
@@ -55,6 +56,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<waiter::Waiter>()?;
     policy::add_classes(module)?;
     web::add_classes(module)?;
+    admin::add_functions(module)?;
 
     // PyO3 would set these up on first use, under locks that a fork could leave held.
     let py = module.py();
