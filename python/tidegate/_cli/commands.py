@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import math
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from tidegate import Limiter, Stats
 from tidegate._cli.output import Row, Rows
-from tidegate._cli.targets import Target, find_limit, find_limits, find_store, written_uri
-from tidegate._native import _remove, _stores
+from tidegate._cli.targets import find_limit, find_limits, limit_id, written_uri
+from tidegate._native import Limiter, Stats, _remove, _stores
+from tidegate._types import Key
 
 _COUNTS = ("allowed", "refused", "waited", "wait_seconds", "overflowed", "degraded")
 
 
-def _row(target: Target, **columns: object) -> Row:
-    return {"id": target.id, "limit": target.name, **columns}
+def _row(limiter: Limiter, **columns: object) -> Row:
+    return {"id": limit_id(limiter.name, limiter.policies), "limit": limiter.name, **columns}
 
 
-def _each(options: Namespace, describe: Callable[[Target, Limiter], Row]) -> Rows:
-    targets = find_limits(find_store(options.store), getattr(options, "limit", None))
-    return [describe(target, target.open()) for target in targets]
+def _rates(limiter: Limiter) -> Row:
+    return _row(limiter, rate=limiter.rates(), declared=list(map(repr, limiter.policies)))
 
 
-def _rates(target: Target, limiter: Limiter) -> Row:
-    return _row(target, rate=limiter.rates(), declared=list(map(repr, target.policies)))
-
-
-def _standing(target: Target, limiter: Limiter, options: Namespace) -> Row:
-    decision = limiter.peek(options.key)
+def _standing(limiter: Limiter, key: Key | None) -> Row:
+    decision = limiter.peek(key)
     return _row(
-        target,
+        limiter,
         allowed=decision.allowed,
         remaining=decision.remaining,
         of=decision.limit,
@@ -40,14 +34,14 @@ def _standing(target: Target, limiter: Limiter, options: Namespace) -> Row:
     )
 
 
-def _counts(target: Target, limiter: Limiter) -> Row:
+def _counts(limiter: Limiter) -> Row:
     counts = limiter.stats()
-    return _row(target, **{name: getattr(counts, name) for name in _COUNTS})
+    return _row(limiter, **{name: getattr(counts, name) for name in _COUNTS})
 
 
 def list_(options: Namespace) -> Iterator[Rows]:
     if options.store is not None:
-        yield _each(options, _rates)
+        yield list(map(_rates, find_limits(options.store, None)()))
         return
     stores = [(uri, size, automatic or (None, None)) for uri, size, automatic in _stores()]
     yield [
@@ -56,58 +50,55 @@ def list_(options: Namespace) -> Iterator[Rows]:
 
 
 def stats(options: Namespace) -> Iterator[Rows]:
+    limiters = find_limits(options.store, options.limit)
     if options.watch is None:
-        yield _each(options, _counts)
+        yield list(map(_counts, limiters()))
         return
-    before: dict[str, tuple[float, Stats]] = {}
+    before: dict[object, tuple[float, Stats]] = {}
 
-    def live(target: Target, limiter: Limiter) -> Row:
+    def live(limiter: Limiter) -> Row:
         now, new = time.monotonic(), limiter.stats()
-        then, old = before.get(target.id, (-math.inf, new))
-        before[target.id] = now, new
+        then, old = before.get((limiter.name, limiter.policies), (now, new))
+        before[limiter.name, limiter.policies] = now, new
         # Counts fall only if the store was made anew.
         allowed, refused = max(new.allowed - old.allowed, 0), max(new.refused - old.refused, 0)
         return _row(
-            target,
+            limiter,
             rate=limiter.rates(),
-            allowed_per_second=allowed / (now - then),
-            refused_per_second=refused / (now - then),
+            allowed_per_second=allowed / (now - then) if now > then else None,
+            refused_per_second=refused / (now - then) if now > then else None,
             pass_percent=100 * allowed / (allowed + refused) if allowed + refused else None,
             allowed=new.allowed,
             refused=new.refused,
         )
 
-    _each(options, live)
     while True:
+        yield list(map(live, limiters()))
         time.sleep(options.watch)
-        yield _each(options, live)
 
 
 def peek(options: Namespace) -> Iterator[Rows]:
-    yield _each(options, lambda target, limiter: _standing(target, limiter, options))
+    yield [_standing(it, options.key) for it in find_limits(options.store, options.limit)()]
 
 
 def reset(options: Namespace) -> Iterator[Rows]:
-    target = find_limit(options.store, options.limit)
-    limiter = target.open()
+    limiter = find_limit(options.store, options.limit)
     limiter.reset(options.key)
-    yield [_standing(target, limiter, options)]
+    yield [_standing(limiter, options.key)]
 
 
 def pause(options: Namespace) -> Iterator[Rows]:
-    target = find_limit(options.store, options.limit)
-    limiter = target.open()
+    limiter = find_limit(options.store, options.limit)
     limiter.pause(options.seconds, options.key)
-    yield [_standing(target, limiter, options)]
+    yield [_standing(limiter, options.key)]
 
 
 def set_rate(options: Namespace) -> Iterator[Rows]:
-    target = find_limit(options.store, options.limit)
-    limiter = target.open()
+    limiter = find_limit(options.store, options.limit)
     # The shell splits `100 per minute` into words, and stacked rates may be given as one each.
     whole = all("/" in word[1:-1] for word in options.rate)
     limiter.set_rate(options.rate if whole else " ".join(options.rate))
-    yield [_rates(target, limiter)]
+    yield [_rates(limiter)]
 
 
 def remove(options: Namespace) -> Iterator[Rows]:

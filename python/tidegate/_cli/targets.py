@@ -4,26 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from tidegate import Limiter, Policy
-from tidegate._native import _declared, _stores
+from tidegate._catalog import Catalog
+from tidegate._native import Limiter, Policy, _stores
 
 
-class Target(NamedTuple):
-    """A limit that is in a store."""
-
-    uri: str
-    name: str
-    policies: list[Policy]
-
-    @property
-    def id(self) -> str:
-        """Short and easy to type, and tells apart limits that share a name."""
-        return hashlib.sha256(f"{self.policies}{self.name}".encode()).hexdigest()[:8]
-
-    def open(self) -> Limiter:
-        return Limiter(self.policies, storage_uri=self.uri, name=self.name, on_store_error="raise")
+def limit_id(name: str | None, policies: Sequence[Policy]) -> str:
+    """Short and easy to type, and tells apart limits that share a name."""
+    return hashlib.sha256(f"{list(policies)}{name}".encode()).hexdigest()[:8]
 
 
 def written_uri(store: str) -> str | None:
@@ -36,15 +25,18 @@ def written_uri(store: str) -> str | None:
     return store if "://" in store else None
 
 
-def find_store(store: str) -> str:
+def _find_store(store: str) -> str:
     if uri := written_uri(store):
         return uri
-    word = store.strip()
-    found = [
-        uri
-        for uri, _, automatic in _stores()
-        if uri == f"shm://{word.lower()}" or (automatic and word in map(str, automatic))
-    ]
+    word, found = store.strip(), []
+    for uri, _, automatic in _stores():
+        names = [uri.removeprefix("shm://")]
+        if automatic:
+            # An app is its module, and its number among that module's apps.
+            pid, app = automatic
+            names += [str(pid), app, app.rpartition(":")[0]]
+        if word and word.lower() in map(str.lower, names):
+            found.append(uri)
     if len(found) > 1:
         raise ValueError(f"several stores match {word!r}; give one of {', '.join(found)}")
     if not found:
@@ -54,20 +46,26 @@ def find_store(store: str) -> str:
     return found[0]
 
 
-def find_limits(uri: str, limit: str | None) -> list[Target]:
-    """The limits with this name or id or, with none, all of them."""
-    targets = [Target(uri, name, policies) for name, policies in _declared(uri)]
+def find_limits(store: str, limit: str | None) -> Callable[[], list[Limiter]]:
+    """A function that gives the limits with this name or id or, with none, all of them."""
     if limit is None:
-        return targets
-    found = [it for it in targets if it.id == limit.strip().lower() or it.name == limit]
-    if not found:
+        return Catalog(_find_store(store)).limiters
+    catalog = Catalog(
+        _find_store(store),
+        lambda name, policies: name == limit or limit_id(name, policies) == limit.strip().lower(),
+    )
+
+    def limiters() -> list[Limiter]:
+        if found := catalog.limiters():
+            return found
         raise ValueError(f"the store has no limit {limit!r}; see `tidegate list STORE`")
-    return found
+
+    return limiters
 
 
-def find_limit(store: str, limit: str) -> Target:
-    found = find_limits(find_store(store), limit)
+def find_limit(store: str, limit: str) -> Limiter:
+    found = find_limits(store, limit)()
     if len(found) > 1:
-        choices = ", ".join(f"{it.id} for {it.policies}" for it in found)
-        raise ValueError(f"several limits are named {limit!r}; give an id: {choices}")
+        ids = (f"{limit_id(it.name, it.policies)} for {list(it.policies)}" for it in found)
+        raise ValueError(f"several limits are named {limit!r}; give an id: {', '.join(ids)}")
     return found[0]
