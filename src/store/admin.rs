@@ -44,6 +44,7 @@ pub(crate) fn list(uri: &str) -> Result<Vec<LimiterInfo>> {
         "shm" => shm::list(rest),
         #[cfg(feature = "redis")]
         _ if super::redis::is_scheme(&scheme) => super::redis::admin::list(&scheme, rest),
+        "auto" => shm::automatic::list(rest),
         _ => Err(not_shared()),
     }
 }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Error, Policy, Result,
     clock::Clock,
-    store::{Settings, local::Local},
+    store::{Settings, admin::LimiterInfo, local::Local},
 };
 
 /// Opens a limiter in the first place that has room for it. Only a bad policy or a machine with no
@@ -30,12 +30,7 @@ pub(crate) fn open(
     clock: &Clock,
 ) -> Result<Local> {
     let add = |arena: Arc<Arena>| Local::open(arena, name, policies, clock);
-    let (pid, scope) = match target.split_once('@') {
-        Some((pid, scope)) if pid.bytes().all(|it| it.is_ascii_digit()) => {
-            (pid.parse().ok(), scope)
-        }
-        _ => (None, target),
-    };
+    let (pid, scope) = split(target);
     let has_it = |arena: &Arena| catalog::contains(arena, name, policies);
     let cause = match open_shared(pid, scope, settings.max_memory, has_it, add) {
         Err(Error::Store(cause)) => cause,
@@ -60,6 +55,34 @@ pub(crate) fn open(
     Ok(local)
 }
 
+/// The limiters that this server's workers share, in whichever places they found room.
+pub(crate) fn list(target: &str) -> Result<Vec<LimiterInfo>> {
+    let (pid, scope) = split(target);
+    let (owner, mut limiters) = (owner(pid)?, Vec::new());
+    for (index, directory) in Directory::all()?.iter().enumerate() {
+        if let Ok(Some(arena)) = attach(directory, &Name::automatic(owner, scope, index), None) {
+            let found = catalog::list(&arena)?.into_iter();
+            limiters.extend(found.map(|(name, policies)| LimiterInfo { name, policies }));
+        }
+    }
+    Ok(limiters)
+}
+
+fn split(target: &str) -> (Option<u32>, &str) {
+    match target.split_once('@') {
+        Some((pid, scope)) if pid.bytes().all(|it| it.is_ascii_digit()) => {
+            (pid.parse().ok(), scope)
+        }
+        _ => (None, target),
+    }
+}
+
+fn owner(pid: Option<u32>) -> Result<Owner> {
+    let candidates = [pid, os::forked_from(), Some(std::process::id())];
+    let owner = candidates.into_iter().flatten().find_map(Owner::running);
+    owner.ok_or_else(|| Error::Store("cannot tell when this process started".into()))
+}
+
 fn open_shared(
     pid: Option<u32>,
     scope: &str,
@@ -67,11 +90,7 @@ fn open_shared(
     has_it: impl Fn(&Arena) -> bool,
     add: impl Fn(Arc<Arena>) -> Result<Local>,
 ) -> Result<Local> {
-    let candidates = [pid, os::forked_from(), Some(std::process::id())];
-    let owner = candidates.into_iter().flatten().find_map(Owner::running);
-    let owner =
-        owner.ok_or_else(|| Error::Store("cannot tell when this process started".into()))?;
-
+    let owner = owner(pid)?;
     let mut places = Vec::new();
     for (index, directory) in Directory::all()?.into_iter().enumerate() {
         let name = Name::automatic(owner, scope, index);
