@@ -19,9 +19,11 @@ def written_uri(store: str) -> str | None:
     """The URI, if the store is given as one or as a variable that holds one."""
     store = store.strip()
     if store.lower().startswith("env:"):
-        if "://" not in (uri := os.environ.get(store[4:], "")):
-            raise ValueError(f"the environment variable {store[4:]!r} holds no URI")
-        return uri
+        variable, store = store[4:], os.environ.get(store[4:], "").strip()
+        if "://" not in store:
+            raise ValueError(f"the environment variable {variable!r} holds no URI")
+    if store.lower().startswith("auto://"):
+        raise ValueError("auto:// means something only in the app; see `tidegate list`")
     return store if "://" in store else None
 
 

@@ -1,0 +1,297 @@
+"""The `tidegate` command, on shared memory."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from uuid import UUID
+
+import pytest
+from tidegate import Limiter, TokenBucket, __version__
+from tidegate._auto import automatic_uri
+from tidegate._cli import main
+
+STORE = "shm://shop"
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDEGATE_SHM_DIR", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def store():
+    return STORE
+
+
+@pytest.fixture
+def login(store):
+    return Limiter("5/hour", storage_uri=store, name="login")
+
+
+@pytest.fixture
+def text(capsys):
+    """Runs a command that must succeed, and gives its output."""
+
+    def run(*arguments):
+        status = main(list(arguments))
+        out, err = capsys.readouterr()
+        assert (status, err) == (0, "")
+        return out
+
+    return run
+
+
+@pytest.fixture
+def rows(text):
+    return lambda *arguments: json.loads(text(*arguments, "--json"), parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def error(capsys):
+    """Runs a command that must fail, and gives its one line."""
+
+    def run(*arguments):
+        status = main(list(arguments))
+        out, err = capsys.readouterr()
+        assert status in (1, 2) and out == ""
+        assert err.startswith("tidegate: ") and err[:-1].isprintable()
+        return err
+
+    return run
+
+
+def column(rows, name):
+    return [row[name] for row in rows]
+
+
+def test_it_is_installed_and_is_also_a_module():
+    script = Path(sysconfig.get_path("scripts"), "tidegate")
+    for command in ([script], [sys.executable, "-m", "tidegate"]):
+        output = subprocess.check_output([*command, "--version"], text=True)
+        assert output == f"tidegate {__version__}\n"
+        assert subprocess.run([*command, "stats", "nowhere"], capture_output=True).returncode == 1
+
+
+def test_list_shows_stores_then_limits(store, login, rows, text):
+    Limiter([TokenBucket("10/s", burst=20), "1000/day"], storage_uri=store, name="api")
+    limits = rows("list", store)
+    assert column(limits, "limit") == ["api", "login"]
+    assert limits[0]["rate"] == ["10/second", "1000/day"]
+    assert limits[0]["declared"][0] == "TokenBucket('10/second', burst=20)"
+    heading, api, _ = text("list", store).splitlines()
+    assert heading.split() == ["ID", "LIMIT", "RATE", "DECLARED"]
+    assert api.index("10/second; 1000/day") == heading.index("RATE")
+
+
+def test_an_automatic_store_is_found_by_app_process_or_uri(rows, error):
+    limiter = Limiter("5/hour", storage_uri=automatic_uri("shop.web:0"), name="login")
+    limiter.allow()
+    (found,) = rows("list")
+    assert found["app"] == "shop.web:0"
+    for word in ("shop.web", "Shop.Web:0", str(found["pid"]), found["store"]):
+        assert column(rows("stats", word), "allowed") == [1]
+    second = Limiter("5/hour", storage_uri=automatic_uri("shop.web:1"), name="login")
+    assert found["store"] in error("pause", "shop.web", "login", "1h", "--all")
+    assert limiter.allow() and second.allow()
+
+
+def test_a_store_is_found_by_name_or_through_the_environment(login, rows, monkeypatch):
+    monkeypatch.setenv("LIMITS", STORE)
+    for word in ("shop", " SHOP ", "SHM://Shop", "env:LIMITS"):
+        assert column(rows("list", word), "limit") == ["login"]
+
+
+def test_stats_are_the_limiters_and_looking_adds_nothing(store, login, rows):
+    for _ in range(8):
+        login.allow("alice")
+    login.stats()
+    rows("peek", store, "--key", "alice")
+    (row,) = rows("stats", store, "login")
+    assert (row["allowed"], row["refused"], row["waited"], row["degraded"]) == (5, 3, 0, 0)
+
+
+def test_peek_shows_which_limit_blocks_a_key(store, login, rows):
+    Limiter("100/hour", storage_uri=store, name="search").allow("alice", 30)
+    login.allow("alice", 5)
+    blocked, free = rows("peek", store, "--key", "alice")
+    assert (blocked["limit"], blocked["allowed"], blocked["remaining"]) == ("login", False, 0)
+    assert 3000 < blocked["retry_after"] <= 3600
+    assert (free["allowed"], free["remaining"], free["of"]) == (True, 70, 100)
+
+
+@pytest.mark.parametrize(
+    ("key", "option"),
+    [
+        (42, "--key=42"),
+        ("42", "--key-json=42"),
+        ("", "--key="),
+        ("-é x", "--key=-é x"),
+        (UUID(int=7), f"--key={UUID(int=7)}"),
+        (("acme", 42, ("eu",)), '--key-json=["acme", "42", ["eu"]]'),
+        ('["acme"]', '--key=["acme"]'),
+    ],
+)
+def test_reset_frees_the_one_key_that_is_named(store, login, rows, key, option):
+    login.allow(key, 5), login.allow("other", 5), login.allow(None, 5)
+    assert column(rows("reset", store, "login", option), "remaining") == [5]
+    assert [login.peek(it).remaining for it in (key, "other", None)] == [5, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"), [("90", 90), ("1.5m", 90), (" 2 Hours", 7200), ("90000ms", 90)]
+)
+def test_pause_holds_one_key(store, login, rows, time, seconds):
+    (row,) = rows("pause", store, "login", time, "--key", "alice")
+    assert seconds - 30 < row["retry_after"] <= seconds
+    assert not login.allow("alice") and login.allow("bob")
+
+
+def test_pause_and_reset_act_on_all_keys_when_told_to(store, login, rows):
+    login.allow("alice", 5)
+    rows("pause", store, "login", "1h", "--all")
+    assert not login.peek("bob")
+    rows("reset", store, "login", "--all")
+    assert login.peek("bob") and login.peek("alice")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["7/s; 70/hour"],
+        ["7/s", "70/hour"],
+        ["7/s,", "70/h"],
+        ["7", "per", "second", "|", "70", "/", "Hour"],
+    ],
+)
+def test_set_rate_takes_rates_as_a_shell_splits_them(store, rows, words):
+    limiter = Limiter([TokenBucket("10/s"), "100/hour"], storage_uri=store, name="api")
+    assert column(rows("set-rate", store, "api", *words), "rate") == [["7/second", "70/hour"]]
+    assert limiter.peek(cost=(0, 70)) and not limiter.peek(cost=(0, 71))
+
+
+def test_a_wait_that_never_ends_is_valid_json(store, login, rows, text):
+    rows("set-rate", store, "login", "0/hour")
+    assert column(rows("peek", store), "retry_after") == [None]
+    assert "never" in text("peek", store)
+
+
+def test_limits_that_share_a_name_are_told_apart_by_id(store, login, rows, error):
+    paid = Limiter("50/hour", storage_uri=store, name="login")
+    (row,) = (it for it in rows("list", store) if it["rate"] == ["50/hour"])
+    assert row["id"] in error("set-rate", store, "login", "2/hour")
+    rows("set-rate", store, row["id"].upper(), "20/hour")
+    assert (login.peek().remaining, paid.peek().remaining) == (5, 20)
+
+
+def test_names_are_printed_as_inert_text(store, rows, text):
+    name = "a\x1b[2J\nb\u202e\x9b é"
+    Limiter("5/hour", storage_uri=store, name=name)
+    for command in ("list", "stats", "peek"):
+        _, line = text(command, store).splitlines()
+        assert r"a\x1b[2J\nb\u202e\x9b é" in line and line.isprintable()
+    assert text("list", store, "--json").isascii()
+    assert column(rows("list", store), "limit") == [name]
+
+
+def test_remove_deletes_one_store(login, rows):
+    Limiter("5/hour", storage_uri="shm://other", name="login")
+    rows("remove", STORE)
+    assert column(rows("list"), "store") == ["shm://other"]
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("", "COMMAND"),
+        ("frobnicate", "frobnicate"),
+        ("stats shm://shpo", "shpo"),
+        ("stats shpo", "shpo"),
+        ("stats memory://", "shared"),
+        ("stats auto://app", "tidegate list"),
+        ("stats env:NOT_SET", "NOT_SET"),
+        ("stats shop --watch 0", "time"),
+        ("list shm://../shop", "name"),
+        ("peek shop \x1b[2J", r"\x1b[2J"),
+        ("peek shop login --key-json [1.5]", "JSON"),
+        ("peek shop login --key-json " + "[" * 5000, "JSON"),
+        ("reset shop login", "--all"),
+        ("reset shop login --key alice --all", "not allowed"),
+        ("reset shop logni --all", "logni"),
+        ("reset shm://shpo login --all", "shpo"),
+        ("pause shop login 5m", "--all"),
+        ("pause shop login soon --all", "soon"),
+        ("pause shop login inf --all", "inf"),
+        ("set-rate shop login 81/hour", "81/hour"),
+        ("set-rate shop login 5/minute", "5/minute"),
+        ("set-rate shop login 5/huor", "huor"),
+        ("set-rate shop login 2/hour 2/day", "stacked"),
+        ("remove shop", "URI"),
+        ("remove shm://shpo", "shpo"),
+    ],
+    ids=lambda it: it[:40],
+)
+def test_a_mistake_is_one_line_and_changes_nothing(login, directory, error, line, named):
+    login.allow("alice", 3)
+    before = {path: path.read_bytes() for path in directory.rglob("*.store")}
+    assert named in error(*line.split())
+    assert {path: path.read_bytes() for path in directory.rglob("*.store")} == before != {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{}",
+        "stats shop {}",
+        "stats shop login {}",
+        "pause shop login {} --all",
+        "set-rate shop login {}",
+        "stats shop --store={}",
+        "stats typo{}",
+        "remove typo{}",
+    ],
+)
+@pytest.mark.parametrize(
+    "uri", ["redis://me:hunter2@127.0.0.1", "redis://:a@hunter2'@127.0.0.1", "x://?pass=hunter2"]
+)
+def test_a_password_in_the_wrong_place_is_not_printed(login, error, line, uri):
+    assert "hunter2" not in error(*line.format(uri).split())
+
+
+def test_an_address_with_no_scheme_is_not_printed(error):
+    assert "hunter2" not in error("stats", ":hunter2@127.0.0.1:6379")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("reader leaves", 0)])
+def test_the_live_view_shows_new_traffic_and_ends_quietly(login, ending, status):
+    login.allow("earlier", 9)
+    with subprocess.Popen(
+        [sys.executable, "-m", "tidegate", "--json", "stats", STORE, "--watch", "100ms"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as watch:
+        try:
+            frames = (json.loads(line)[0] for line in watch.stdout)
+            assert next(frames)["refused"] == 1
+            # Stopped meanwhile, so that one frame has all of it.
+            watch.send_signal(signal.SIGSTOP)
+            os.waitpid(watch.pid, os.WUNTRACED)
+            for _ in range(20):
+                login.allow("alice")
+            watch.send_signal(signal.SIGCONT)
+            busy = next(frame for frame in frames if frame["pass_percent"] is not None)
+            assert (busy["pass_percent"], busy["allowed"], busy["refused"]) == (25, 5, 16)
+            assert busy["refused_per_second"] == pytest.approx(3 * busy["allowed_per_second"])
+            assert 0 < busy["allowed_per_second"] <= 50
+            assert next(frames)["allowed_per_second"] == 0
+            watch.send_signal(signal.SIGINT) if ending == "ctrl-c" else watch.stdout.close()
+            assert (watch.wait(), watch.stderr.read()) == (status, b"")
+        finally:
+            watch.kill()

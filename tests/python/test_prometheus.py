@@ -1,0 +1,102 @@
+import subprocess
+import sys
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from tidegate import Limiter, ManualClock
+from tidegate.prometheus import Collector
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDEGATE_SHM_DIR", str(tmp_path))
+    return tmp_path
+
+
+def expose(collector):
+    registry = CollectorRegistry()
+    registry.register(collector)
+    return generate_latest(registry).decode()
+
+
+def scrape(collector, metric):
+    """Each series of one metric, as its limit and value."""
+    families = text_string_to_metric_families(expose(collector))
+    samples = [it for family in families for it in family.samples if it.name == metric]
+    assert len({tuple(it.labels.items()) for it in samples}) == len(samples)
+    return sorted((it.labels.get("limit"), it.value) for it in samples)
+
+
+def test_every_count_is_reported_and_no_key():
+    limiter = Limiter("2/10s", name="api", clock=ManualClock(), max_memory=64 << 10)
+    for _ in range(3):
+        limiter.acquire("alice")
+    limiter.allow("alice", 2)
+    for number in range(2000):
+        limiter.allow(f"alice{number}")
+    stats, collector = limiter.stats(), Collector(limiter)
+    assert stats.overflowed > 0 and stats.wait_seconds == 10
+    for name in ("allowed", "refused", "waited", "wait_seconds", "overflowed", "degraded"):
+        assert scrape(collector, f"tidegate_{name}_total") == [("api", getattr(stats, name))]
+    assert "alice" not in expose(collector)
+
+
+def test_a_store_reports_limits_that_another_process_adds_later():
+    collector = Collector("shm://shop")
+    Limiter("5/hour", storage_uri="shm://shop", name="login").allow()
+    assert scrape(collector, "tidegate_allowed_total") == [("login", 1)]
+    program = "import tidegate; tidegate.Limiter('1/s', storage_uri='shm://shop', name='x').allow()"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert scrape(collector, "tidegate_allowed_total") == [("login", 1), ("x", 1)]
+
+
+def test_a_limit_that_is_reached_in_several_ways_counts_once():
+    first, second = (Limiter("5/hour", storage_uri=uri, name="a") for uri in ("shm://s", "SHM://S"))
+    first.allow(), second.allow()
+    collector = Collector(first, second, first, "shm://s", " shm://S")
+    assert scrape(collector, "tidegate_allowed_total") == [("a", 2)]
+
+
+def test_limits_with_equal_labels_are_one_series_and_other_policies_are_not():
+    limiters = [Limiter(rate) for rate in ("5/hour", "5/hour", "6/hour")]
+    for limiter in limiters:
+        limiter.allow()
+    assert scrape(Collector(*limiters), "tidegate_allowed_total") == [("", 1), ("", 2)]
+
+
+def test_a_new_rate_keeps_the_series():
+    limiter = Limiter("5/hour")
+    before = expose(Collector(limiter))
+    limiter.set_rate("7/hour")
+    assert expose(Collector(limiter)) == before
+
+
+def test_a_name_stays_text():
+    name = 'a"} 1\ntidegate_allowed_total{limit="\\é'
+    assert scrape(Collector(Limiter("1/s", name=name)), "tidegate_allowed_total") == [(name, 0)]
+
+
+def test_a_missing_store_is_not_made_and_spoils_no_other_figure(directory, caplog):
+    collector = Collector("shm://later", Limiter("1/s", name="here"))
+    assert scrape(collector, "tidegate_unreadable") == [(None, 1)]
+    assert scrape(collector, "tidegate_allowed_total") == [("here", 0)]
+    assert len(caplog.records) == 1 and not list(directory.rglob("*.store"))
+    Limiter("1/s", storage_uri="shm://later", name="there")
+    assert scrape(collector, "tidegate_unreadable") == [(None, 0)]
+
+
+def test_a_second_collector_cannot_duplicate_series():
+    registry = CollectorRegistry()
+    registry.register(Collector(Limiter("1/s")))
+    with pytest.raises(ValueError, match="Duplicated"):
+        registry.register(Collector(Limiter("1/s")))
+
+
+@pytest.mark.parametrize(
+    ("sources", "error"),
+    [((), TypeError), ((7,), TypeError), (("shop",), ValueError), (("memory://",), ValueError)],
+)
+def test_what_is_no_source_is_refused(sources, error):
+    with pytest.raises(error):
+        Collector(*sources)
