@@ -54,8 +54,7 @@ class Middleware:
         if NAME in scope and binding not in scope[NAME][0]:
             # Another middleware is further out, and all of the request's limits share its tab.
             bindings, *rest = scope[NAME]
-            if all(outer.owner is not binding.owner for outer in bindings):
-                scope[NAME] = ((*bindings, binding), *rest)
+            scope[NAME] = ((*bindings, binding), *rest)
             return await self.app(scope, receive, send)
 
         tab = _Tab()
@@ -180,7 +179,9 @@ class _Gate:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = _connection(scope)
         scope[_LATE] = []
-        for binding in scope[NAME][0]:
+        # Where one limiter has both an app and an app mounted in it, the outer one counts.
+        bindings = {it.owner: it for it in reversed(scope[NAME][0]) if self in it.sites}
+        for binding in bindings.values():
             early, late = self._plan(binding, scope)
             visit = _visit(binding, request)
             if (early or late) and not await visit.is_filtered():

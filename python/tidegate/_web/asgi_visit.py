@@ -58,6 +58,7 @@ class AsgiVisit(Visit):
     ) -> None:
         super().__init__(binding, tab, request.scope, request)
         self._deductions = deductions
+        self._admitted = False
 
     async def call(self, callback: Callback, argument: object) -> Any:
         result = callback.function(argument) if callback.takes_argument else callback.function()
@@ -80,12 +81,15 @@ class AsgiVisit(Visit):
 
     def _abandon(self) -> None:
         """Refunds a request that was cancelled before it could be served."""
+        if self._admitted:
+            return
         if self.binding.remote:
             in_background(self.tab.refund_all)
         else:
             self.tab.refund_all()
 
     def on_response(self, charge: Charge) -> None:
+        self._admitted = True
         self._deductions.append((self, charge))
 
     def refusal(self, message: str | None) -> Exception:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from tidegate._errors import StoreError
 from tidegate._native import Limiter, ManualClock, _Budgets, _check_shared_memory, _Clients
 from tidegate._web.rules import Callback, Rule, Stack, parse
 
@@ -14,6 +16,7 @@ OnStoreError: TypeAlias = Literal["local", "allow", "deny", "raise"]
 # How many different limits one callable may return. Each takes memory for as long as the app lives.
 MOST_LIMITS = 1000
 _NOTHING = parse("0/second")
+_log = logging.getLogger("tidegate")
 
 
 @dataclass(frozen=True)
@@ -67,14 +70,22 @@ class Binding:
         if budgets := self.opened.get((name, policies)):
             return budgets
         settings = self.settings
-        limiter = Limiter(
+        open_in = partial(
+            Limiter,
             policies,
-            storage_uri=settings.storage_uri,
             name=f"{settings.key_prefix}:{name}" if settings.key_prefix else name,
             max_memory=settings.max_memory,
             on_store_error=settings.on_store_error,
             clock=settings.clock,
         )
+        try:
+            limiter = open_in(storage_uri=settings.storage_uri)
+        except StoreError as error:
+            if self._scheme != "shm":
+                raise
+            # A full store must not fail requests. The automatic store does the same.
+            _log.warning("the limit %r will count in each process separately: %s", name, error)
+            limiter = open_in(storage_uri="memory://")
         # Threads may race to open it, and must all end up with the same one.
         budgets = _Budgets(limiter, title, settings.headers_enabled)
         return self.opened.setdefault((name, policies), budgets)
@@ -91,7 +102,7 @@ class Binding:
         if len(returned) == MOST_LIMITS:
             # No limit is empty, so this only notes that the error has been logged.
             returned.add(())
-            logging.getLogger("tidegate").error(
+            _log.error(
                 "%s has returned %d different limits, so requests with yet another are refused; "
                 "return a few plans, and vary the cost instead",
                 where,

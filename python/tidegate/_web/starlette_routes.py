@@ -95,7 +95,8 @@ class _Walk:
             if isinstance(router := getattr(inner, "router", inner), Router):
                 yield from self.router(router, prefix, around)
             elif not isinstance(inner, StaticFiles):
-                levels = [marks_on(it) for it in (inner, *around)]
+                apps = [server.app] if inner is server.app else [inner, server.app]
+                levels = [marks_on(it) for it in (*apps, *around)]
                 yield Found(Route(f"{prefix}/*", None, levels), server, details)
             return
 

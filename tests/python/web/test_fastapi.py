@@ -237,6 +237,14 @@ def test_mounted_apps_are_limited_and_static_files_are_free(tmp_path):
     assert site.get("/inner/a").headers["Content-Type"] == "application/problem+json"
 
 
+def test_an_app_that_is_mounted_behind_a_function_keeps_its_own_limits(site):
+    inner = FastAPI()
+    site.limiter.init_app(inner)
+    site.add("/a", site.limiter.limit("1/minute"), on=inner)
+    site.app.mount("/inner", lambda *arguments: inner(*arguments))
+    assert site.admitted(2, "/inner/a") == 1
+
+
 def test_made_up_methods_share_one_budget():
     site = FastAPISite()
     site.app.mount("/", site.limiter.limit("2/minute", per_method=True)(PlainTextResponse("")))

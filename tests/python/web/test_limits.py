@@ -351,3 +351,12 @@ def test_limits_have_readable_names_and_plain_keys_in_the_store(make_site):
     operator = Limiter("5/hour", storage_uri=site.limiter.storage_uri, name=f"shop:{route}")
     operator.set_rate("1/hour")
     assert site.get("/a").headers["X-RateLimit-Limit"] == "1"
+
+
+def test_a_full_store_fails_no_request(make_site, caplog):
+    site = make_site(storage_uri="shm://small", max_memory=256 << 10)
+    site.limited(site.reading("X-Hours", "1 per {} hours".format))
+    with caplog.at_level(logging.WARNING, "tidegate"):
+        admitted = [site.admitted(2, headers={"X-Hours": str(n)}) for n in range(1, 40)]
+    assert admitted == [1] * 39
+    assert "in each process separately" in caplog.text

@@ -1,0 +1,147 @@
+"""The time that a limit adds to a request, with headers on, beside Flask-Limiter and slowapi.
+
+Requests go straight to the WSGI or ASGI callable, and the same app with no limiter is subtracted.
+tidegate runs on its default store, which workers share, and its peers on theirs, which is private.
+"""
+
+import asyncio
+from dataclasses import dataclass
+
+import fastapi
+import flask
+import flask_limiter
+import flask_limiter.util
+import slowapi
+import slowapi.util
+import tidegate.fastapi
+import tidegate.flask
+from harness import Row, added
+from werkzeug.test import create_environ
+
+# No run reaches it, so every request is admitted.
+LIMIT = "100000000/hour"
+CLIENT = "192.0.2.1"
+HEADERS = {
+    "Host": "example.com",
+    "User-Agent": "bench",
+    "Accept": "*/*",
+    "Accept-Encoding": "gzip",
+    "X-API-Key": "key",
+}
+
+
+@dataclass
+class Cases:
+    """Functions that each make `n` requests."""
+
+    bare: object
+    ours: object
+    theirs: object
+
+
+def check(status, headers, limited):
+    names = {name.lower() for name, _ in headers}
+    if status != 200 or ("x-ratelimit-remaining" in names) != limited:
+        raise AssertionError(f"the benchmark got {status} with {sorted(names)}")
+
+
+def flask_case(make_limiter, routes, options):
+    app = flask.Flask("bench")
+    limiter = make_limiter and make_limiter(app)
+    for number in range(routes):
+
+        def view():
+            return "hello"
+
+        view.__name__ = view.__qualname__ = f"view{number}"
+        app.get(f"/{number}")(limiter.limit(LIMIT, **options)(view) if limiter else view)
+    environ = create_environ("/0", headers=HEADERS, environ_base={"REMOTE_ADDR": CLIENT})
+    last = []
+
+    def start_response(status, headers):
+        last[:] = status, headers
+
+    def case(n):
+        for _ in range(n):
+            app(environ.copy(), start_response).close()
+        check(int(last[0][:3]), last[1], bool(limiter))
+
+    return case
+
+
+def flask_cases(routes=1, key_func=False):
+    options = {"key_func": lambda: flask.request.headers["X-API-Key"]} if key_func else {}
+
+    def theirs(app):
+        address = flask_limiter.util.get_remote_address
+        return flask_limiter.Limiter(
+            address, app=app, storage_uri="memory://", headers_enabled=True
+        )
+
+    makers = None, lambda app: tidegate.flask.Limiter(app=app), theirs
+    return Cases(*(flask_case(maker, routes, options) for maker in makers))
+
+
+def fastapi_case(make_limiter, routes, options):
+    app = fastapi.FastAPI()
+    limiter = make_limiter and make_limiter(app)
+    for number in range(routes):
+        # slowapi needs the parameter, so all three apps have it.
+        async def view(request: fastapi.Request):
+            return fastapi.Response("hello")
+
+        view.__name__ = view.__qualname__ = f"view{number}"
+        app.get(f"/{number}")(limiter.limit(LIMIT, **options)(view) if limiter else view)
+    scope = {
+        "type": "http",
+        "method": "GET",
+        "path": "/0",
+        "query_string": b"",
+        "client": (CLIENT, 1234),
+        "headers": [(name.lower().encode(), value.encode()) for name, value in HEADERS.items()],
+    }
+    last = {}
+
+    async def receive():
+        return {"type": "http.request"}
+
+    async def send(message):
+        last[message["type"]] = message
+
+    async def requests(n):
+        for _ in range(n):
+            await app(scope.copy(), receive, send)
+
+    def case(n):
+        asyncio.run(requests(n))
+        start = last["http.response.start"]
+        check(start["status"], [(it.decode(), _) for it, _ in start["headers"]], bool(limiter))
+
+    return case
+
+
+def fastapi_cases(routes=1, key_func=False):
+    options = {"key_func": lambda request: request.headers["X-API-Key"]} if key_func else {}
+
+    def theirs(app):
+        app.state.limiter = slowapi.Limiter(slowapi.util.get_remote_address, headers_enabled=True)
+        return app.state.limiter
+
+    makers = None, lambda app: tidegate.fastapi.Limiter(app=app), theirs
+    return Cases(*(fastapi_case(maker, routes, options) for maker in makers))
+
+
+def rows():
+    for framework, make_cases, peer, must in [
+        ("Flask", flask_cases, "Flask-Limiter", 10),
+        ("FastAPI", fastapi_cases, "slowapi", 6),
+    ]:
+        for section, detail, options in [
+            ("Targets", "", {}),
+            ("Web", ", 1,000 routes", {"routes": 1000}),
+            ("Web", ", with a key_func", {"key_func": True}),
+        ]:
+            cases = make_cases(**options)
+            ours, theirs = added(cases.bare, cases.ours, cases.theirs)
+            work = f"Added to a {framework} request{detail}"
+            yield Row(section, work, ours, peer, theirs, must if section == "Targets" else None)
