@@ -1,7 +1,10 @@
 //! What HTTP adds to a limiter, for the tower layer and the Python frameworks alike: who the client
 //! is, and what to tell it.
 
-#![allow(dead_code, unused_imports, reason = "the tower layer and Python each use a part")]
+#![cfg_attr(
+    not(all(feature = "tower", feature = "python")),
+    allow(dead_code, reason = "the tower layer and Python each use a part")
+)]
 
 mod address;
 mod proxies;
