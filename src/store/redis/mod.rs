@@ -13,6 +13,8 @@ mod packed;
 mod refusals;
 mod scripts;
 mod sharer;
+#[cfg(all(test, unix))]
+mod tests;
 
 use std::sync::Arc;
 

@@ -1,0 +1,136 @@
+//! URIs, passwords and TLS.
+
+use std::process::Command;
+
+use tidegate::{Error, KeyedLimiter, OnStoreError};
+
+use crate::{
+    admitted, open,
+    server::{Server, eventually},
+    try_open,
+};
+
+/// The error at start-up, even though there is a fall-back.
+fn refusal(uri: &str) -> Error {
+    let error = try_open(uri, "1/hour", OnStoreError::Local).expect_err(uri);
+    assert!(!format!("{error} {error:?}").contains("hunter"), "{error}");
+    error
+}
+
+#[test]
+fn every_spelling_of_a_server_reaches_the_same_budget() {
+    let server = Server::start();
+    let (port, socket) = (server.port, server.socket());
+    let uris = [
+        format!("redis://127.0.0.1:{port}/3?timeout=30"),
+        format!("  REDIS://127.0.0.1:{port}/3/?Timeout=30.0\n"),
+        format!("valkey://localhost:{port}?db=3&timeout=30"),
+        format!("redis+unix://{}?db=3&timeout=30", socket.display()),
+    ];
+    let left: Vec<_> = uris.iter().map(|uri| open(uri, "4/hour").check("k").remaining()).collect();
+    assert_eq!(left, [3, 2, 1, 0]);
+    assert_eq!((server.info("db0:keys="), server.info("db3:keys=")), (0, 2));
+}
+
+#[test]
+fn a_malformed_uri_names_the_cause_and_no_password() {
+    let at = Server::stopped("").address();
+    for (uri, cause) in [
+        ("redis://".into(), "host"),
+        ("redis://:hunter2@".into(), "host"),
+        ("redis://:hunter2@127.0.0.1:port".into(), "port"),
+        (format!("redis://:hunter/2@{at}"), "percent-encode"),
+        (format!("redis://{at}/hunter@{at}"), "percent-encode"),
+        (format!("redis://{at}#hunter@{at}"), "percent-encode"),
+        (format!("redis://{at}?hunter@{at}"), "option is unknown"),
+        (format!("redis://{at}/zero"), "database"),
+        (format!("redis://{at}/1?db=2"), "twice"),
+        (format!("redis://{at}?timeout=0"), "timeout"),
+        (format!("redis://{at}?timeout=nan"), "timeout"),
+        (format!("redis://{at}?ssl_ca_certs=ca.pem"), "with TLS"),
+        (format!("redis://{at},{at}"), "several hosts"),
+        (format!("rediss://{at}?ssl_ca_certs=missing.pem"), "cannot read ssl_ca_certs"),
+        (format!("redis+sentinel://:hunter2@{at}"), "service"),
+        ("redis+unix://redis.sock".into(), "absolute"),
+        (format!("reddis://:hunter2@{at}"), "redis://"),
+    ] {
+        let error = refusal(&uri);
+        assert!(matches!(&error, Error::Invalid(text) if text.contains(cause)), "{uri}: {error}");
+    }
+    let unnamed = KeyedLimiter::builder("1/s").storage_uri(format!("redis://{at}")).build();
+    assert!(unnamed.unwrap_err().to_string().contains("needs a name"));
+}
+
+#[test]
+fn a_server_that_will_not_have_us_is_an_error_at_start_up() {
+    let server = Server::with("requirepass hunter/2@\nuser guest on >hunter3 ~other:* +@all");
+    let at = server.address();
+    for (uri, cause) in [
+        (format!("redis://{at}"), "NOAUTH"),
+        (format!("redis://:hunter1@{at}"), "WRONGPASS"),
+        (format!("redis://guest:hunter3@{at}"), "NOPERM"),
+        (format!("redis://:hunter%2F2%40@{at}/99"), "out of range"),
+        (format!("redis+cluster://:hunter%2F2%40@{at}"), "cluster support disabled"),
+    ] {
+        let error = refusal(&format!("{uri}?timeout=30"));
+        assert!(matches!(&error, Error::Store(text) if text.contains(cause)), "{uri}: {error}");
+    }
+    let limiter = open(&format!("redis://:hunter%2F2%40@{at}?timeout=30"), "2/hour");
+    assert_eq!(admitted(&limiter, "k", 3), 2);
+    assert!(!format!("{limiter:?}").contains("hunter"));
+
+    // This server's reply repeats what it was sent.
+    let echo = Server::with("rename-command AUTH \"\"");
+    refusal(&format!("redis://:hunter2@{}?timeout=30", echo.address()));
+}
+
+#[test]
+fn the_documented_acl_is_enough() {
+    let docs = include_str!("../../docs/redis.md");
+    let rules = docs.lines().find_map(|line| line.strip_prefix("ACL SETUSER ")).unwrap();
+    let server = Server::with(&format!("user {rules}"));
+    let uri = format!("redis://tidegate:PASSWORD@{}/1?timeout=30", server.address());
+    let limiter = open(&uri, tidegate::TokenBucket::new(crate::rate("2/hour")));
+    assert_eq!(admitted(&limiter, "k", 3), 2);
+    limiter.set_rate(&[crate::rate("1/hour")]).unwrap();
+    limiter.reset("k").unwrap();
+    assert_eq!(limiter.stats().unwrap().allowed, 2);
+    eventually("expiries are extended", || server.info("cmdstat_scan:calls=") > 0);
+    assert_eq!(server.ask::<Vec<redis::Value>>("ACL LOG"), []);
+}
+
+#[test]
+fn tls_checks_the_server_and_can_present_a_certificate() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().display();
+    let openssl = |name: &str, more: &str| {
+        let arguments = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} \
+             -keyout {name}.key -out {name}.pem {more}"
+        );
+        let mut command = Command::new("openssl");
+        let output = command.args(arguments.split_whitespace()).current_dir(&directory).output();
+        assert!(output.as_ref().expect("openssl is needed").status.success(), "{output:?}");
+    };
+    openssl("ca", "");
+    openssl("stranger", "");
+    openssl(
+        "leaf",
+        "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    );
+    let server = Server::with(&format!(
+        "port 0\ntls-port PORT\ntls-cert-file {path}/leaf.pem\ntls-key-file {path}/leaf.key\n\
+         tls-ca-cert-file {path}/ca.pem"
+    ));
+    let uri = format!(
+        "rediss://{}?timeout=30&ssl_ca_certs={path}/ca.pem&ssl_certfile={path}/leaf.pem&ssl_keyfile={path}/leaf.key",
+        server.address()
+    );
+    let limiter = open(&uri, "3/hour");
+    assert_eq!(admitted(&limiter, "k", 2), 2);
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    assert_eq!(admitted(&limiter, "k", 2), 1);
+    for wrong in [uri.replace("ca.pem", "stranger.pem"), uri.replace("127.0.0.1", "localhost")] {
+        assert!(refusal(&wrong).to_string().contains("certificate"), "{wrong}");
+    }
+}
