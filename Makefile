@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: bench bench-venv demo develop test test-rust test-python lint
+.PHONY: bench bench-venv demo develop redis-server test test-rust test-python lint
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -29,12 +29,16 @@ develop: $(VENV)/.ready
 demo: develop
 	$(BIN)/python examples/demo.py
 
+# The tests start their own servers. REDIS_SERVER names another program, such as valkey-server.
+redis-server: $(VENV)/.ready
+	scripts/get-redis-server $(VIRTUAL_ENV)
+
 test: test-rust test-python
 
-test-rust:
-	cargo test
+test-rust: redis-server
+	cargo test --features redis
 
-test-python: develop $(OLDEST_FASTAPI)
+test-python: redis-server develop $(OLDEST_FASTAPI)
 	$(BIN)/pytest -q
 	PYTHONPATH=$(OLDEST_FASTAPI) $(BIN)/pytest -q tests/python/web -k "fastapi or starlette"
 
@@ -55,7 +59,7 @@ bench-venv:
 	$(BENCH) -m pip install --quiet --group bench .
 
 # PARTS picks some of: rust calls web redis_store.
-bench: bench-venv
+bench: redis-server bench-venv
 	$(BENCH) benches/python/run.py $(PARTS) $(if $(PARTS),,--chart docs/images/performance.svg)
 
 .PHONY: soak fuzz

@@ -74,6 +74,8 @@ async def acquire_async(
 
 async def check_async(limiter: Limiter, /, key: Key | None = None, cost: Cost = 1) -> Decision:
     if limiter._remote:
+        if (refusal := limiter._recall(key, cost)) is not None:
+            return refusal
         return await in_thread(partial(limiter.check, key, cost), _refund)
     return limiter.check(key, cost)
 

@@ -246,6 +246,15 @@ impl Limiter {
         self.core.is_remote()
     }
 
+    /// The refusal that `check` would give, if a remote store remembers it.
+    fn _recall(&self, key: Argument<'_, '_>, cost: Cost) -> PyResult<Option<Decision>> {
+        let (key, store) = (arguments::key(&self.core, key)?, self.core.store());
+        Ok(store.remembered(key, &self.core.costs(cost)?).map(|refusal| {
+            store.record(Event::Decided { allowed: false });
+            crate::Decision::new(refusal, None).into()
+        }))
+    }
+
     /// Checks the arguments of a wait, and spends nothing.
     fn _validate(
         &self,

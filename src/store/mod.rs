@@ -13,6 +13,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+#[cfg(all(feature = "python", feature = "redis"))]
+pub(crate) use self::redis::fallback::AUTOMATIC_URI;
 pub use self::{open::OnStoreError, stats::Stats};
 pub(crate) use self::{open::Settings, stats::Event};
 use crate::{
@@ -101,6 +103,12 @@ pub(crate) trait Store: Send + Sync {
 
     /// Charges all the costs or none. A limit whose cost is zero admits it unless paused.
     fn decide(&self, key: KeyId, costs: &[u64], mode: Mode) -> Result<Outcome>;
+
+    /// A refusal of these costs that still holds, if the store knows of one without the network.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    fn remembered(&self, _key: KeyId, _costs: &[u64]) -> Option<Outcome> {
+        None
+    }
 
     /// Corrects an admission to its true `costs`.
     fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()>;

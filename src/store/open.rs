@@ -54,9 +54,6 @@ pub(crate) struct Settings {
     pub(crate) name: Option<String>,
     pub(crate) max_memory: u64,
     pub(crate) on_store_error: OnStoreError,
-    /// The process whose workers share a fall-back from Redis, if `fork` did not make this one.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
-    pub(crate) supervisor: Option<u32>,
 }
 
 impl Default for Settings {
@@ -66,7 +63,6 @@ impl Default for Settings {
             name: None,
             max_memory: 256 << 20,
             on_store_error: OnStoreError::default(),
-            supervisor: None,
         }
     }
 }

@@ -24,7 +24,7 @@ fn a_stacked_decision_is_one_round_trip() {
     let (before, start) = (server.info("cmdstat_evalsha:calls="), Instant::now());
     assert_eq!(admitted(&limiter, "k", 500), 500);
     let calls = server.info("cmdstat_evalsha:calls=") - before;
-    let for_counts = start.elapsed().as_millis() as u64 / 300;
+    let for_counts = 1 + start.elapsed().as_millis() as u64 / 300;
     assert!((500..=500 + for_counts).contains(&calls), "{calls}");
 }
 

@@ -51,7 +51,7 @@ class Binding:
     @property
     def remote(self) -> bool:
         """Whether opening a limit, or asking one, blocks on the network."""
-        return self._scheme.startswith("redis")
+        return self._scheme.startswith(("redis", "valkey"))
 
     @property
     def _scheme(self) -> str:
@@ -63,7 +63,8 @@ class Binding:
         if self._scheme == "shm":
             _check_shared_memory(uri)
         elif self._scheme != "auto":
-            Limiter("1/second", storage_uri=uri, name="start-up", clock=self.settings.clock)
+            # On a manual clock, it is not listed among the store's limits.
+            Limiter("1/second", storage_uri=uri, name="start-up", clock=ManualClock())
 
     def open(self, name: str, title: str | None, policies: Stack) -> _Budgets:
         """The store knows the limit as `name`, and clients as `title` or else by its rate."""

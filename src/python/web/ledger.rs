@@ -69,6 +69,9 @@ impl Ledger {
 
     fn decide(&mut self, charges: &[Charge], mode: Mode) -> Result<Option<usize>> {
         let Some((first, rest)) = charges.split_first() else { return Ok(None) };
+        if let Some(at) = self.recall(charges) {
+            return Ok(Some(at));
+        }
         // The first is asked last, so that one call to its store both asks and charges it.
         let mut outcomes = SmallVec::<[Outcome; 2]>::new();
         for charge in rest {
@@ -93,6 +96,17 @@ impl Ledger {
             }
         }
         Ok(None)
+    }
+
+    /// The longest refusal that a remote store remembers, which saves asking it about any limit.
+    fn recall(&mut self, charges: &[Charge]) -> Option<usize> {
+        let waits = charges.iter().enumerate().filter_map(|(at, Charge { account, costs })| {
+            let core = Some(&account.quotas.core).filter(|core| core.is_remote())?;
+            let refusal = core.store().remembered(account.key, costs)?;
+            self.describe(account, &refusal);
+            Some((refusal.wait(), at))
+        });
+        waits.max().map(|(_, at)| at)
     }
 
     /// Notes the outcome of taking from an account, and returns whether it is an admission.

@@ -13,6 +13,9 @@ use crate::{
     store::{Backend, KeyId, Mode, Outcome, Settings, Store},
 };
 
+/// Gives a scope's `auto://` URI, in a language that knows of workers which `fork` did not make.
+pub(crate) static AUTOMATIC_URI: OnceLock<fn(&str) -> Option<String>> = OnceLock::new();
+
 pub(super) struct Fallback {
     settings: Settings,
     /// It is opened at the first failure, since most limiters never meet one.
@@ -26,13 +29,8 @@ struct Opened {
 }
 
 impl Fallback {
-    pub(super) fn new(settings: &Settings, sharer: &Sharer) -> Self {
-        let owner = settings.supervisor.map(|pid| format!("{pid}@")).unwrap_or_default();
-        let uri = match sharer.clock {
-            Clock::System => format!("auto://{owner}without {}", sharer.client.place()),
-            Clock::Manual(_) => "memory://".into(),
-        };
-        Self { settings: Settings { uri, ..settings.clone() }, opened: PerProcess::new() }
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self { settings: settings.clone(), opened: PerProcess::new() }
     }
 
     /// The store, with the rates, pause and reset that Redis was last known to have.
@@ -41,7 +39,8 @@ impl Fallback {
         if opened.get().is_none() {
             // Not inside the cell's lock, since opening may log. Of two who race, one's is dropped.
             let policies: Vec<_> = sharer.limits.iter().map(|limit| limit.policy).collect();
-            let backend = self.settings.open(&policies, &sharer.clock)?;
+            let backend = Settings { uri: uri(sharer), ..self.settings.clone() }
+                .open(&policies, &sharer.clock)?;
             let _ =
                 opened.set(Opened { backend, followed: Control::declared(&sharer.limits).into() });
         }
@@ -93,6 +92,14 @@ impl Fallback {
         let store = opened.backend.store();
         store.reset(Some(identify(store, key)))
     }
+}
+
+fn uri(sharer: &Sharer) -> String {
+    if matches!(sharer.clock, Clock::Manual(_)) {
+        return "memory://".into();
+    }
+    let scope = format!("without {}", sharer.client.place());
+    AUTOMATIC_URI.get().and_then(|uri| uri(&scope)).unwrap_or_else(|| format!("auto://@{scope}"))
 }
 
 fn identify(store: &dyn Store, key: KeyId) -> KeyId {

@@ -5,7 +5,7 @@ mod budget;
 mod chores;
 mod control;
 mod counts;
-mod fallback;
+pub(super) mod fallback;
 mod keys;
 mod limit;
 mod net;
@@ -61,7 +61,7 @@ impl Redis {
             // So that it is listed before it has any traffic.
             sharer.schedule();
         }
-        let fallback = Fallback::new(settings, &sharer);
+        let fallback = Fallback::new(settings);
         Ok(Self { sharer, on_error: settings.on_store_error, fallback })
     }
 
@@ -141,22 +141,25 @@ impl Store for Redis {
         let Self { sharer, .. } = self;
         let refusals = &sharer.process().refusals;
         let recalled = lock(refusals).recall(key, costs, &sharer.clock);
-        let asked = match (recalled, mode) {
-            (Ok(refusal), Mode::Take { .. }) => return Ok(refusal),
-            (Err(asked), Mode::Take { .. }) => Some(asked),
-            _ => None,
+        let asked = match recalled {
+            Ok(refusal) if matches!(mode, Mode::Take { .. }) => return Ok(refusal),
+            Ok(_) => lock(refusals).ask(&sharer.clock),
+            Err(asked) => asked,
         };
         let outcome = match sharer.decide(key, costs, mode) {
             Ok(outcome) => outcome,
             Err(failure) => return self.decide_without(failure, key, costs, mode),
         };
-        match asked {
-            Some(asked) => lock(refusals).note(key, &outcome, asked),
-            None if mode != Mode::Peek => lock(refusals).forget(Some(key)),
-            None => {}
+        match mode {
+            Mode::Reserve { .. } => lock(refusals).forget(Some(key)),
+            _ => lock(refusals).note(key, &outcome, asked),
         }
         sharer.client.log_recovery();
         Ok(outcome)
+    }
+
+    fn remembered(&self, key: KeyId, costs: &[u64]) -> Option<Outcome> {
+        lock(&self.sharer.process().refusals).recall(key, costs, &self.sharer.clock).ok()
     }
 
     fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()> {

@@ -39,15 +39,20 @@ pub(super) struct Asked {
 }
 
 impl Refusals {
-    /// The refusal that still holds for these costs, or else the token for [`Self::note`].
+    /// The token for [`Self::note`], of a request that leaves now.
+    pub(super) fn ask(&self, clock: &Clock) -> Asked {
+        let manual = matches!(clock, Clock::Manual(_)).then(|| clock.now());
+        Asked { at: Instant::now(), manual, forgotten: self.forgotten }
+    }
+
+    /// The refusal that still holds for these costs, or else [`Self::ask`].
     pub(super) fn recall(
         &self,
         key: KeyId,
         costs: &[u64],
         clock: &Clock,
     ) -> Result<Outcome, Asked> {
-        let manual = matches!(clock, Clock::Manual(_)).then(|| clock.now());
-        let now = Asked { at: Instant::now(), manual, forgotten: self.forgotten };
+        let now @ Asked { manual, .. } = self.ask(clock);
         let Refusal { outcome, asked, answered } = self.keys.get(&key).ok_or(now)?;
         // It ends as if Redis had decided when asked, and is shown as if it had when it answered. So
         // it never outlasts the true wait, and never understates it.
