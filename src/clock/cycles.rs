@@ -20,6 +20,8 @@ const CALIBRATION: u64 = 20 * MILLISECOND;
 /// Two calibrations agree, and extrapolation is slowed, by one part in this many. NTP slews the OS
 /// clock by at most half of that.
 const TOLERANCE: u64 = 1_000;
+/// Taking an anchor may last one part in this many of a span.
+const PROMPT: u64 = 128;
 
 /// One thread's link between the counter and the OS clock.
 struct Anchor {
@@ -60,10 +62,13 @@ impl Anchor {
 
     #[inline(never)]
     fn renew(&self, source: &impl Source) -> u64 {
-        let nanos = source.nanos();
-        if source.trustworthy() {
-            // Read second, so that a delay between the two readings makes us slow, never fast.
-            let cycles = source.cycles();
+        if !source.trustworthy() {
+            return self.clamp(source.nanos());
+        }
+        // The anchor takes the later count, so that a delay makes us slow, never fast. After a long
+        // one, when the thread was descheduled, the next call anchors instead.
+        let (before, nanos, cycles) = (source.cycles(), source.nanos(), source.cycles());
+        if self.span.get() == 0 || cycles.wrapping_sub(before) < self.span.get() / PROMPT {
             self.calibrate(cycles, nanos);
             self.cycles.set(cycles);
             self.nanos.set(nanos);
@@ -148,3 +153,6 @@ pub(super) fn now() -> u64 {
     thread_local!(static ANCHOR: Anchor = const { Anchor::new() });
     ANCHOR.with(|anchor| anchor.now(&Machine))
 }
+
+#[cfg(test)]
+mod tests;
