@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: bench bench-venv demo develop redis-server test test-rust test-python lint
+.PHONY: bench bench-venv demo develop redis-server test test-rust loom test-python lint
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -33,10 +33,15 @@ demo: develop
 redis-server: $(VENV)/.ready
 	scripts/get-redis-server $(VIRTUAL_ENV)
 
-test: test-rust test-python
+test: test-rust loom test-python
 
 test-rust: redis-server
 	cargo test --features redis
+
+# Checks the lock-free code under the schedules of a few threads. MODEL picks models by name.
+loom:
+	RUSTFLAGS="--cfg tidegate_loom" cargo test --lib --profile loom --target-dir target/loom \
+		$(or $(MODEL),models::)
 
 test-python: redis-server develop $(OLDEST_FASTAPI)
 	$(BIN)/pytest -q

@@ -20,8 +20,8 @@ use crate::sync::{AtomicU64, Ordering::*};
 #[derive(Clone, Default)]
 pub struct ManualClock(Arc<AtomicU64>);
 
-// The orderings are all `Relaxed`: the time is one word that only rises, and it guards no other
-// data. Coherence alone keeps a reader from seeing an earlier time than whoever it synchronised with.
+// `Release` and `Acquire` make it act as real time does: whoever reads a time also sees all that
+// was done before the clock was moved there.
 impl ManualClock {
     /// A clock that reads zero.
     pub fn new() -> Self {
@@ -35,17 +35,17 @@ impl ManualClock {
 
     /// Moves the clock on.
     pub fn advance(&self, by: Duration) {
-        let _ = self.0.fetch_update(Relaxed, Relaxed, |now| Some(now.saturating_add(nanos(by))));
+        let _ = self.0.fetch_update(Release, Relaxed, |now| Some(now.saturating_add(nanos(by))));
     }
 
     /// Moves the clock on to `time`. Like the real clock, it ignores a step backwards.
     pub fn advance_to(&self, time: Duration) {
-        self.0.fetch_max(nanos(time), Relaxed);
+        self.0.fetch_max(nanos(time), Release);
     }
 
     #[inline]
     pub(crate) fn nanos(&self) -> u64 {
-        self.0.load(Relaxed)
+        self.0.load(Acquire)
     }
 }
 

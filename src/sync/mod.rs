@@ -4,6 +4,8 @@
 pub(crate) use std::sync::atomic::Ordering;
 
 pub(crate) use imp::{AtomicU64, AtomicU128, Backoff, Packed, fence};
+#[cfg(all(test, tidegate_loom))]
+pub(crate) use imp::{explore, explore_without_stale_loads};
 
 /// Whether this build is for model checking, which shrinks tables to a few slots.
 pub(crate) const MODEL: bool = cfg!(tidegate_loom);

@@ -42,7 +42,7 @@ impl Tag {
 
     /// The tag of a live key with this hash. Beside it is the key's state.
     #[inline(always)]
-    pub(super) fn live(hash: u64) -> Self {
+    pub(super) const fn live(hash: u64) -> Self {
         Self(hash & !3 | 2)
     }
 

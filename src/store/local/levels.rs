@@ -22,7 +22,7 @@ pub(super) const PROBE: usize = if MODEL { 2 } else { 8 };
 const MOST_LEVELS: usize = if MODEL { 2 } else { 24 };
 
 /// Where a run of slots is: its offset in pages, and in the low 28 bits its length. Zero is none.
-#[derive(Clone, Copy, Default, PartialEq, Eq, bytemuck::NoUninit)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 struct Extent(u64);
 

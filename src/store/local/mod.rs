@@ -6,6 +6,8 @@ mod counters;
 mod levels;
 mod limit;
 pub(crate) mod memory;
+#[cfg(all(test, tidegate_loom))]
+mod models;
 pub(crate) mod private;
 mod quick;
 mod request;
