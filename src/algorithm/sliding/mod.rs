@@ -147,7 +147,10 @@ impl Sliding {
             }
             // A sub-window that was wholly refunded needs no entry. Changing the oldest one's
             // total, which nobody needs, still defeats a late caller who thought otherwise.
-            let empty = !expired && self.between(newest.word, head) == 0;
+            // If that caller has just written the head there, it is no longer the oldest.
+            let empty = !expired
+                && self.between(newest.word, head) == 0
+                && ring.expiry(oldest) <= ring.expiry(newest);
             (
                 oldest,
                 if empty { self.tally.pack(ring.expiry(oldest), oldest.word + 1) } else { head },

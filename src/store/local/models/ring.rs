@@ -91,3 +91,20 @@ fn a_full_log_keeps_the_base_of_a_caller_with_an_earlier_time() {
         assert_eq!((taken, model.peek(key).remaining), ((1, 1), 0));
     });
 }
+
+#[test]
+fn a_refund_during_a_roll_over_frees_no_other_permit() {
+    explore_each([window(3), log(3)], 3, |model, key| {
+        let refunded = model.admit(key, 1);
+        let (first, second) = model.at(600).race(
+            move |it| expiry(it, key),
+            |it| {
+                it.settle(key, &refunded, 0);
+                expiry(it, key)
+            },
+        );
+        assert_eq!(model.peek(key).remaining, 1);
+        assert_eq!(model.at(1_000).peek(key).remaining, 1);
+        assert_accounts_for(model, key, vec![first.unwrap(), second.unwrap()]);
+    });
+}
