@@ -1,7 +1,10 @@
 //! What is changed while traffic flows, for all of a limiter's stacked limits at once.
 
 use super::{cell::Tag, counters::Counters};
-use crate::sync::{AtomicU64, MODEL, Mappable, Ordering::*};
+use crate::{
+    algorithm::Cell,
+    sync::{AtomicU64, MODEL, Mappable, Ordering::*},
+};
 
 /// Keys share this many sets of [`Notes`]. Sharing one can only make a refund smaller.
 const NOTES: usize = if MODEL { 1 } else { 16 };
@@ -14,6 +17,29 @@ pub(super) struct Notes {
     pub(super) resets: AtomicU64,
     /// The time of its latest booked turn.
     pub(super) booked: AtomicU64,
+}
+
+/// A cell as a refund sees it: gone, once its key has been reset.
+pub(super) struct UntilReset<'a, C> {
+    pub(super) cell: C,
+    pub(super) notes: &'a Notes,
+    /// The count of resets at the admission.
+    pub(super) generation: u64,
+}
+
+impl<C: Cell> Cell for UntilReset<'_, C> {
+    /// The count is read after the state, so a state from after a reset shows that reset.
+    fn load(&self) -> Option<u64> {
+        self.cell.load().filter(|_| self.notes.resets.load(Relaxed) == self.generation)
+    }
+
+    fn replace(&self, old: u64, new: u64) -> bool {
+        self.cell.replace(old, new)
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        self.cell.words()
+    }
 }
 
 // Notes and pauses are `Relaxed`. Each is one word that guards no data. A note is written before

@@ -6,6 +6,7 @@ use crossbeam_utils::CachePadded;
 
 use super::{
     cell::{Solo, Tag},
+    control::{Notes, UntilReset},
     levels::{Levels, Root},
     memory::{Carver, Mapped, Memory},
     request::{Report, Request},
@@ -130,8 +131,15 @@ impl Limit {
         with_algorithm!(&self.algorithm, it => it.count(self.head.tuning.load(Acquire) ^ it.declared()))
     }
 
-    /// `booked` gives the time of the latest booked turn.
-    pub(super) fn refund(&self, key: Tag, refund: Refund, clock: &Clock, booked: impl Fn() -> u64) {
+    /// `generation` is the count of resets in `notes` at the admission.
+    pub(super) fn refund(
+        &self,
+        key: Tag,
+        refund: Refund,
+        clock: &Clock,
+        notes: &Notes,
+        generation: u64,
+    ) {
         let Refund { receipt, cost, surplus } = refund;
         if receipt == [0; 2] {
             return;
@@ -139,11 +147,13 @@ impl Limit {
         with_algorithm!(&self.algorithm, algorithm => {
             let clock = || {
                 let at = self.moment(algorithm.declared(), clock);
-                Moment { dated: booked().max(at.now), ..at }
+                Moment { dated: notes.booked.load(Relaxed).max(at.now), ..at }
             };
             if key == NO_KEY {
-                algorithm.refund(&self.solo(), receipt, cost, surplus, clock);
+                let cell = UntilReset { cell: self.solo(), notes, generation };
+                algorithm.refund(&cell, receipt, cost, surplus, clock);
             } else if let Some(cell) = self.table.find(key) {
+                let cell = UntilReset { cell, notes, generation };
                 algorithm.refund(&cell, receipt, cost, surplus, clock);
             }
         });

@@ -129,9 +129,6 @@ impl Local {
 
     /// Gives back part of an admission, unless the key has been reset since, which forgave it.
     pub(super) fn refund(&self, limit: &Limit, key: Tag, refund: Refund, generation: u64) {
-        let notes = self.control.notes(key);
-        if notes.resets.load(Relaxed) == generation {
-            limit.refund(key, refund, &self.clock, || notes.booked.load(Relaxed));
-        }
+        limit.refund(key, refund, &self.clock, self.control.notes(key), generation);
     }
 }

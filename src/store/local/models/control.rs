@@ -161,3 +161,18 @@ fn a_refund_leaves_a_warm_up_no_warmer_than_it_was() {
         assert!(turn >= second && book(model) - turn >= least);
     });
 }
+
+#[test]
+fn a_refund_that_a_reset_overtakes_mints_nothing() {
+    explore_each(bursting(2), 3, |model, key| {
+        let forgiven = model.admit(key, 1);
+        let ((), taken) = model.race(
+            move |it| it.settle(key, &forgiven, 0),
+            |it| {
+                it.local.reset(Some(key)).unwrap();
+                it.take(key, 2)
+            },
+        );
+        assert_eq!((taken, model.peek(key).remaining), (2, 0));
+    });
+}
