@@ -144,7 +144,7 @@ fn a_claim_that_was_vacated_is_not_mistaken_for_a_later_one() {
     explore_without_stale_loads(3, || {
         let model = fill(Model::cramped(bucket(2)));
         let twice = |it: &Model| it.take(KEY, 2) + it.take(KEY, 2);
-        let taken = model.race(twice, |it| it.at(1_000).take(KEY, 2));
+        let taken = model.race(|it| it.at(1_000).take(KEY, 2), twice);
         assert!(taken.0 + taken.1 <= 2);
     });
 }
