@@ -1,4 +1,4 @@
-"""The `tidegate` command, on shared memory."""
+"""The `tidegate` command, on shared memory and on Redis."""
 
 import json
 import os
@@ -10,11 +10,16 @@ from pathlib import Path
 from uuid import UUID
 
 import pytest
+from redis_servers import Server
 from tidegate import Limiter, TokenBucket, __version__
 from tidegate._auto import automatic_uri
 from tidegate._cli import main
 
 STORE = "shm://shop"
+PASSWORD = "hunter2"
+
+on_shared_memory = pytest.mark.parametrize("store", ["shm"], indirect=True)
+on_redis = pytest.mark.parametrize("store", ["redis"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +30,17 @@ def directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def store():
-    return STORE
+def server():
+    with Server() as server:
+        server.ask("ACL", "SETUSER", "shop", "on", f">{PASSWORD}", "~*", "+@all")
+        yield server
+
+
+@pytest.fixture(params=["shm", "redis"])
+def store(request):
+    if request.param == "shm":
+        return STORE
+    return request.getfixturevalue("server").uri.replace("//", f"//shop:{PASSWORD}@")
 
 
 @pytest.fixture
@@ -41,7 +55,7 @@ def text(capsys):
     def run(*arguments):
         status = main(list(arguments))
         out, err = capsys.readouterr()
-        assert (status, err) == (0, "")
+        assert (status, err) == (0, "") and PASSWORD not in out
         return out
 
     return run
@@ -60,7 +74,7 @@ def error(capsys):
         status = main(list(arguments))
         out, err = capsys.readouterr()
         assert status in (1, 2) and out == ""
-        assert err.startswith("tidegate: ") and err[:-1].isprintable()
+        assert err.startswith("tidegate: ") and err[:-1].isprintable() and PASSWORD not in err
         return err
 
     return run
@@ -101,6 +115,7 @@ def test_an_automatic_store_is_found_by_app_process_or_uri(rows, error):
     assert limiter.allow() and second.allow()
 
 
+@on_shared_memory
 def test_a_store_is_found_by_name_or_through_the_environment(login, rows, monkeypatch):
     monkeypatch.setenv("LIMITS", STORE)
     for word in ("shop", " SHOP ", "SHM://Shop", "env:LIMITS"):
@@ -199,6 +214,7 @@ def test_names_are_printed_as_inert_text(store, rows, text):
     assert column(rows("list", store), "limit") == [name]
 
 
+@on_shared_memory
 def test_remove_deletes_one_store(login, rows):
     Limiter("5/hour", storage_uri="shm://other", name="login")
     rows("remove", STORE)
@@ -236,6 +252,7 @@ def test_remove_deletes_one_store(login, rows):
     ],
     ids=lambda it: it[:40],
 )
+@on_shared_memory
 def test_a_mistake_is_one_line_and_changes_nothing(login, directory, error, line, named):
     login.allow("alice", 3)
     before = {path: path.read_bytes() for path in directory.rglob("*.store")}
@@ -259,8 +276,35 @@ def test_a_mistake_is_one_line_and_changes_nothing(login, directory, error, line
 @pytest.mark.parametrize(
     "uri", ["redis://me:hunter2@127.0.0.1", "redis://:a@hunter2'@127.0.0.1", "x://?pass=hunter2"]
 )
+@on_shared_memory
 def test_a_password_in_the_wrong_place_is_not_printed(login, error, line, uri):
     assert "hunter2" not in error(*line.format(uri).split())
+
+
+@on_redis
+def test_mistakes_on_redis_write_nothing(store, server, error, rows):
+    assert rows("list", store) == []
+    assert "login" in error("set-rate", store, "login", "2/hour")
+    error("list", store.replace(PASSWORD, PASSWORD + "wrong"))
+    assert server.ask("KEYS", "*") == []
+    login = Limiter("5/hour", storage_uri=store, name="login")
+    assert "81/hour" in error("set-rate", store, "login", "81/hour")
+    assert login.peek().limit == 5
+
+
+@on_redis
+def test_a_redis_that_is_down_is_an_error(store, server, login, error):
+    server.kill()
+    for line in ("list {}", "stats {}", "peek {}", "reset {} login --all", "remove {}"):
+        assert "Redis" in error(*line.format(store).split())
+
+
+@on_redis
+def test_remove_leaves_the_rest_of_redis(store, server, login, rows):
+    server.ask("SET", "session", "kept")
+    login.allow("alice")
+    rows("remove", store)
+    assert server.ask("KEYS", "*") == ["session"]
 
 
 def test_an_address_with_no_scheme_is_not_printed(error):
@@ -269,6 +313,7 @@ def test_an_address_with_no_scheme_is_not_printed(error):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("reader leaves", 0)])
+@on_shared_memory
 def test_the_live_view_shows_new_traffic_and_ends_quietly(login, ending, status):
     login.allow("earlier", 9)
     with subprocess.Popen(

@@ -1,9 +1,14 @@
+import asyncio
 import subprocess
 import sys
 
+import httpx
 import pytest
+import tidegate.fastapi
+from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+from redis_servers import Server
 from tidegate import Limiter, ManualClock
 from tidegate.prometheus import Collector
 
@@ -83,6 +88,36 @@ def test_a_missing_store_is_not_made_and_spoils_no_other_figure(directory, caplo
     assert scrape(collector, "tidegate_allowed_total") == [("here", 0)]
     assert len(caplog.records) == 1 and not list(directory.rglob("*.store"))
     Limiter("1/s", storage_uri="shm://later", name="there")
+    assert scrape(collector, "tidegate_unreadable") == [(None, 0)]
+
+
+def test_degraded_decisions_are_reported_while_redis_is_down():
+    with Server() as server:
+        limiter = Limiter("5/hour", storage_uri=server.uri, name="api")
+        collector = Collector(limiter, server.uri)
+        limiter.allow()
+        assert scrape(collector, "tidegate_allowed_total") == [("api", 1)]
+    limiter.allow()
+    assert scrape(collector, "tidegate_degraded_total") == [("api", 1)]
+    assert scrape(collector, "tidegate_unreadable") == [(None, 1)]
+
+
+@pytest.mark.parametrize("uri", [None, "memory://", "shm://shop"])
+def test_a_web_limiter_may_get_its_app_after_its_collector(uri):
+    limiter, app = tidegate.fastapi.Limiter(storage_uri=uri), FastAPI()
+    collector = Collector(limiter)
+    assert scrape(collector, "tidegate_allowed_total") == []
+    app.get("/users/{user}")(limiter.limit("2/hour")(lambda user: user))
+    limiter.init_app(app)
+
+    async def visit():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            for user in range(3):
+                await client.get(f"http://test/users/{user}")
+
+    asyncio.run(visit())
+    assert scrape(collector, "tidegate_allowed_total") == [("GET /users/{user}", 2)]
+    assert scrape(collector, "tidegate_refused_total") == [("GET /users/{user}", 1)]
     assert scrape(collector, "tidegate_unreadable") == [(None, 0)]
 
 
