@@ -79,7 +79,8 @@ FUZZ_TARGETS ?= rate forwarded shm
 # Needs `cargo install --locked cargo-fuzz`. With no sanitizer it runs on stable Rust.
 fuzz:
 	@set -e; for target in $(FUZZ_TARGETS); do ( \
-		export TIDEGATE_SHM_DIR="$$(mktemp -d)"; trap 'rm -r "$$TIDEGATE_SHM_DIR"' EXIT; \
+		export TIDEGATE_SHM_DIR="$$(mktemp -d $(addprefix -p ,$(wildcard /dev/shm)))"; \
+		trap 'rm -r "$$TIDEGATE_SHM_DIR"' EXIT; \
 		nice cargo fuzz run --sanitizer none --debug-assertions $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -dict=fuzz/words.dict \
 	); done

@@ -115,7 +115,7 @@ static HEALTHY: LazyLock<(PathBuf, Vec<Vec<u64>>)> = LazyLock::new(|| {
     };
     let mut path = PathBuf::new();
     let files = Vec::from_iter((0..KINDS).map(|kind| {
-        let clock = ManualClock::new();
+        let (clock, _) = (ManualClock::new(), fs::remove_file(&path));
         drop(open(kind, &clock).expect("a new store opens"));
         path = only(only(directory.clone().into()));
         // A fixed seed puts keys in the same slots every time, so that a finding can be replayed.
@@ -129,9 +129,7 @@ static HEALTHY: LazyLock<(PathBuf, Vec<Vec<u64>>)> = LazyLock::new(|| {
             make(&Call::Advance(120), &limiter, &clock);
         }
         [Call::Pause(2), Call::SetRate(4)].iter().for_each(|it| make(it, &limiter, &clock));
-        let words = read(&path);
-        fs::remove_file(&path).expect("the file is ours");
-        words
+        read(&path)
     }));
     (path, files)
 });
@@ -159,9 +157,7 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     }
     let mut file = bytes(&words);
     file.truncate(case.length.map_or(usize::MAX, usize::from));
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().expect("it is in a directory"));
-    let draft = draft.as_mut().expect("the directory is ours");
-    fs::write(&draft, file).and_then(|()| fs::rename(&draft, path)).expect("the file is ours");
+    fs::write(path, file).expect("the file is ours");
 
     let clock = ManualClock::new();
     clock.advance(Duration::from_millis(1_100));
