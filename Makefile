@@ -6,7 +6,8 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: bench bench-venv demo develop redis-server test test-rust loom test-python lint
+.PHONY: bench bench-venv demo develop fuzz lint loom pictures redis-server soak
+.PHONY: test test-python test-rust
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -67,8 +68,6 @@ bench-venv:
 bench: redis-server bench-venv
 	$(BENCH) benches/python/run.py $(PARTS) $(if $(PARTS),,--chart docs/images/performance.svg)
 
-.PHONY: soak fuzz
-
 # Ten minutes, or SOAK_SECONDS. It is a debug build, so overflow and assertions are checked too.
 soak:
 	cargo run --quiet --example soak
@@ -84,3 +83,6 @@ fuzz:
 		nice cargo fuzz run --sanitizer none --debug-assertions $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -dict=fuzz/words.dict \
 	); done
+
+pictures: bench-venv
+	$(BENCH) scripts/draw_algorithms.py docs/images/algorithms.svg

@@ -13,12 +13,12 @@ from limits import storage, strategies
 from tidegate import FixedWindow, Limiter, SlidingLog, TokenBucket
 
 AMPLE = "1000000000/minute"
-KEYS = [f"user:{number}" for number in range(1000)]
 COUNTER = "limits, sliding window counter"
 
 
 def keys(calls):
-    return itertools.islice(itertools.cycle(KEYS), calls)
+    """One key, which suits limits best, since its expiry thread keeps walking all of them."""
+    return itertools.repeat("user:12345", calls)
 
 
 def allow(limiter):
