@@ -238,7 +238,7 @@ def test_remove_deletes_one_store(login, rows):
         ("peek shop login --key-json " + "[" * 5000, "JSON"),
         ("reset shop login", "--all"),
         ("reset shop login --key alice --all", "not allowed"),
-        ("reset shop logni --all", "logni"),
+        ("reset shop logni --all", "'logni'; did you mean 'login'?"),
         ("reset shm://shpo login --all", "shpo"),
         ("pause shop login 5m", "--all"),
         ("pause shop login soon --all", "soon"),

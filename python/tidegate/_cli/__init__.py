@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 
@@ -10,6 +11,8 @@ from tidegate._cli import arguments, output
 
 def main(argv: list[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
+    # A store's warnings are for the apps that use it. Here they would repeat the error.
+    logging.getLogger("tidegate").addHandler(logging.NullHandler())
     try:
         options = arguments.parser().parse_args(argv)
         for rows in options.run(options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -52,15 +53,20 @@ def find_limits(store: str, limit: str | None) -> Callable[[], list[Limiter]]:
     """A function that gives the limits with this name or id or, with none, all of them."""
     if limit is None:
         return Catalog(_find_store(store)).limiters
-    catalog = Catalog(
-        _find_store(store),
-        lambda name, policies: name == limit or limit_id(name, policies) == limit.strip().lower(),
-    )
+    names = set()
+
+    def wanted(name: str, policies: Sequence[Policy]) -> bool:
+        names.add(name)
+        return name == limit or limit_id(name, policies) == limit.strip().lower()
+
+    catalog = Catalog(_find_store(store), wanted)
 
     def limiters() -> list[Limiter]:
         if found := catalog.limiters():
             return found
-        raise ValueError(f"the store has no limit {limit!r}; see `tidegate list STORE`")
+        close = difflib.get_close_matches(limit, names, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "see `tidegate list STORE`"
+        raise ValueError(f"the store has no limit {limit!r}; {hint}")
 
     return limiters
 
