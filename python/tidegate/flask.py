@@ -9,7 +9,6 @@ def login(): ...
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
@@ -198,10 +197,8 @@ class _Hooks:
 
 
 class _Visit(Visit):
-    async def call(self, callback: Callback, argument: object) -> Any:
-        result = callback.function(argument) if callback.takes_argument else callback.function()
-        if inspect.isawaitable(result):
-            return flask.current_app.ensure_sync(_awaited)(result)
+    async def result_of(self, awaitable: Awaitable[T]) -> T:
+        result: T = flask.current_app.ensure_sync(_awaited)(awaitable)
         return result
 
     async def use_store(self, call: Callable[[], T]) -> T:
@@ -222,7 +219,7 @@ class _Visit(Visit):
         return RateLimitExceeded(self.tab, message)
 
     def admit_unless_filtered(self, late: Stage) -> None:
-        if not _run(self.is_filtered()):
+        if not self.binding.settings.filters or not _run(self.is_filtered()):
             _run(self.admit(late))
 
     def admit_answered(self, late: Stage) -> None:

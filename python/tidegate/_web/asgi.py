@@ -16,7 +16,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tidegate._native import _Tab
-from tidegate._web.asgi_visit import AsgiVisit, RateLimitExceeded
+from tidegate._web.asgi_visit import AsgiVisit
 from tidegate._web.binding import Binding
 from tidegate._web.plans import Route, Stage, methods_of, plan_method, resolve, stage
 from tidegate._web.starlette_routes import (
@@ -66,7 +66,10 @@ class Middleware:
                 return send(message)
             if deductions:
                 return _deduct_and_send(deductions, tab, message, send)
-            return send({**message, "headers": tab.asgi_headers(message.get("headers", ()))})
+            # The app may send this very message again.
+            copy = {**message}
+            copy["headers"] = tab.asgi_headers(message.get("headers", ()))
+            return send(copy)
 
         await self.app(scope, receive, send_with_headers)
 
@@ -156,12 +159,17 @@ class _Gate:
         if NAME in scope:
             bindings, tab, _ = scope[NAME]
             if len(bindings) > 1:
-                return self._admit(scope, receive, send)
-            early, late = self._plan(bindings[0], scope)
-            if late or (early and not early.fixed):
-                return self._admit(scope, receive, send)
-            if early and early.fixed and (at := tab.charge_client(early.fixed, scope)) is not None:
-                return self._refuse(early, at, scope)
+                # Where one limiter has both an app and an app mounted in it, the outer one counts.
+                bindings = {it.owner: it for it in reversed(bindings) if self in it.sites}.values()
+                return self._admit([self._plan(it, scope) for it in bindings], scope, receive, send)
+            early, late = plan = self._plan(bindings[0], scope)
+            if early and early.fixed:
+                if (at := tab.charge_client(early.fixed, scope)) is not None:
+                    return self._refuse(early, at, scope)
+            elif early or (late and late.binding.settings.filters):
+                return self._admit([plan], scope, receive, send)
+            if late:
+                scope[_LATE] = [late]
         return self._handle(scope, receive, send)
 
     def _plan(self, binding: Binding, scope: Scope) -> Plan:
@@ -176,15 +184,14 @@ class _Gate:
     async def _refuse(self, early: Stage, at: int, scope: Scope) -> None:
         raise await _visit(early.binding, _connection(scope)).refusal_by(early.meters[at])
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit(self, plans: list[Plan], scope: Scope, receive: Receive, send: Send) -> None:
         request = _connection(scope)
         scope[_LATE] = []
-        # Where one limiter has both an app and an app mounted in it, the outer one counts.
-        bindings = {it.owner: it for it in reversed(scope[NAME][0]) if self in it.sites}
-        for binding in bindings.values():
-            early, late = self._plan(binding, scope)
-            visit = _visit(binding, request)
-            if (early or late) and not await visit.is_filtered():
+        for early, late in plans:
+            if not (first := early or late):
+                continue
+            visit = _visit(first.binding, request)
+            if not await visit.is_filtered():
                 if early:
                     await visit.admit(early)
                 if late:
@@ -192,15 +199,9 @@ class _Gate:
         await self._handle(scope, receive, send)
 
 
-async def _admit_late(connection: HTTPConnection) -> Exception | None:
-    try:
-        for late in connection.scope.pop(_LATE, ()):
-            await _visit(late.binding, connection).admit(late)
-    except RateLimitExceeded:
-        raise
-    except Exception as failure:
-        return failure
-    return None
+async def _admit_late(connection: HTTPConnection) -> None:
+    for late in connection.scope.pop(_LATE, ()):
+        await _visit(late.binding, connection).admit(late)
 
 
 def _visit(binding: Binding, request: HTTPConnection) -> AsgiVisit:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
@@ -15,7 +14,6 @@ from tidegate._native import Decision, Limiter, _Tab
 from tidegate._offload import in_background, in_thread
 from tidegate._types import Cost, Key, Seconds
 from tidegate._web.binding import Binding
-from tidegate._web.rules import Callback
 from tidegate._web.starlette_routes import handle_by_default
 from tidegate._web.visit import Charge, Refusal, Visit
 
@@ -60,9 +58,8 @@ class AsgiVisit(Visit):
         self._deductions = deductions
         self._admitted = False
 
-    async def call(self, callback: Callback, argument: object) -> Any:
-        result = callback.function(argument) if callback.takes_argument else callback.function()
-        return await result if inspect.isawaitable(result) else result
+    async def result_of(self, awaitable: Awaitable[T]) -> T:
+        return await awaitable
 
     async def use_store(self, call: Callable[[], T]) -> T:
         if self.binding.remote:

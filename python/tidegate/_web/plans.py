@@ -30,20 +30,18 @@ class Route:
             yield from (mark for mark in marks if not mark.rule or mark.rule.fits(methods))
 
 
-@dataclass(frozen=True)
 class Meter:
     """A rule, with the name that it has on one route."""
 
-    binding: Binding
-    rule: Rule
-    name: str
-    where: str
-
-    @property
-    def key_func(self) -> Callback | None:
-        """None stands for the client's address."""
-        key_func = self.rule.key_func or self.binding.settings.key_func
-        return None if key_func == self.binding.settings.client_key else key_func
+    def __init__(self, binding: Binding, rule: Rule, name: str, where: str) -> None:
+        self.binding = binding
+        self.rule = rule
+        self.name = name
+        self.where = where
+        key_func = rule.key_func or binding.settings.key_func
+        # None stands for the client's address.
+        self.key_func = None if key_func == binding.settings.client_key else key_func
+        self._latest: tuple[Stack, _Budgets] | None = None
 
     @property
     def has_own_callbacks(self) -> bool:
@@ -55,7 +53,11 @@ class Meter:
         )
 
     def open(self, policies: Stack) -> _Budgets:
-        return self.binding.open(self.name, self.rule.scope, policies)
+        latest = self._latest
+        if latest is None or latest[0] is not policies:
+            budgets = self.binding.open(self.name, self.rule.scope, policies)
+            latest = self._latest = policies, budgets
+        return latest[1]
 
 
 class Stage:
@@ -64,8 +66,10 @@ class Stage:
     def __init__(self, binding: Binding, meters: list[Meter]) -> None:
         self.binding = binding
         self.meters = meters
+        self.remote = binding.remote
+        self.waits = any(meter.rule.waits for meter in meters)
         # Set if no Python need run for them, and no call blocks.
-        self.fixed = None if binding.remote or binding.settings.filters else self._fix()
+        self.fixed = None if self.remote or binding.settings.filters else self._fix()
 
     def _fix(self) -> _FixedCharges | None:
         charges = []

@@ -7,14 +7,16 @@ missing raises when the app starts; none is looked up in a way that could turn a
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from starlette.endpoints import HTTPEndpoint
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.routing import Host, Mount, Router, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
@@ -23,7 +25,11 @@ from tidegate._web.binding import Binding
 from tidegate._web.plans import Route
 from tidegate._web.rules import METHODS, marks_on, method_of
 
-_FAILURE = "_tidegate_failure"
+Step: TypeAlias = Callable[[HTTPConnection], Awaitable[None]]
+
+_HOOKED = "_tidegate_hooked"
+# An extra argument from FastAPI, which the endpoint does not get.
+_VALUE = "_tidegate_value"
 
 
 @dataclass
@@ -171,27 +177,50 @@ def watch(router: Any, binding: Binding) -> None:
     router.routes.watchers.add(binding)
 
 
-def after_dependencies(details: Any, step: Callable[..., Any]) -> None:
-    """Has FastAPI await `step` after a route's dependencies. It returns None or an exception.
+def after_dependencies(details: Any, step: Step) -> None:
+    """Has FastAPI await `step` between a route's dependencies and its endpoint."""
+    dependant = details.dependant
+    endpoint = dependant.call
+    if hasattr(endpoint, _HOOKED):
+        return
+    hook = _in_coroutine if inspect.iscoroutinefunction(endpoint) else _as_dependency
+    dependant.call = functools.wraps(endpoint)(hook(dependant, endpoint, step))
+    setattr(dependant.call, _HOOKED, True)
+
+
+def _in_coroutine(dependant: Any, endpoint: Callable[..., Any], step: Step) -> Callable[..., Any]:
+    name = dependant.http_connection_param_name = dependant.http_connection_param_name or _VALUE
+
+    async def preceded(**values: Any) -> Any:
+        await step(values[name])
+        values.pop(_VALUE, None)
+        return await endpoint(**values)
+
+    return preceded
+
+
+def _as_dependency(dependant: Any, endpoint: Callable[..., Any], step: Step) -> Callable[..., Any]:
+    """The slower way, for an endpoint that runs on a thread or is a generator.
 
     FastAPI goes on to later dependencies when one has invalid parameters, and `step` may then fail
     for want of what that one sets. So its exception is raised only in place of the endpoint.
     """
     from fastapi.dependencies.utils import get_dependant
 
-    dependant = details.dependant
-    if any(dependency.name == _FAILURE for dependency in dependant.dependencies):
-        return
-    endpoint = dependant.call
+    async def attempt(connection: HTTPConnection) -> Exception | None:
+        try:
+            await step(connection)
+        except Exception as failure:
+            return failure
+        return None
 
-    @functools.wraps(endpoint)
     def guarded(**values: Any) -> Any:
-        if (failure := values.pop(_FAILURE, None)) is not None:
+        if (failure := values.pop(_VALUE, None)) is not None:
             raise failure
         return endpoint(**values)
 
-    dependant.call = guarded
-    dependant.dependencies.append(get_dependant(path=dependant.path, call=step, name=_FAILURE))
+    dependant.dependencies.append(get_dependant(path=dependant.path, call=attempt, name=_VALUE))
+    return guarded
 
 
 def handle_by_default(scope: Scope, kind: type[HTTPException], handler: Callable[..., Any]) -> None:

@@ -5,10 +5,12 @@ It is written once, as coroutines. Flask's never suspend, so it runs them with n
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from tidegate._errors import RateLimited
 from tidegate._native import Decision, Limiter, _Budgets, _Tab
@@ -19,15 +21,18 @@ from tidegate._web.rules import Callback, Stack, parse, renamed
 
 T = TypeVar("T")
 
+# What callbacks mostly return, which is quicker to recognise than an awaitable.
+_PLAIN = frozenset([str, bool, int, tuple, type(None)])
 
-class Charge(NamedTuple):
+
+@dataclass(slots=True)
+class Charge:
     meter: Meter
     policies: Stack
     key: Key
     cost: Cost
 
-    @property
-    def budgets(self) -> _Budgets:
+    def open(self) -> _Budgets:
         return self.meter.open(self.policies)
 
 
@@ -57,8 +62,8 @@ class Visit(ABC):
         self.request = request
 
     @abstractmethod
-    async def call(self, callback: Callback, argument: object) -> Any:
-        """A callback's result, awaited if need be."""
+    async def result_of(self, awaitable: Awaitable[T]) -> T:
+        """Awaits what an async callback returned."""
 
     @abstractmethod
     async def use_store(self, call: Callable[[], T]) -> T:
@@ -78,6 +83,12 @@ class Visit(ABC):
     def refusal(self, message: str | None) -> Exception:
         """The framework's exception for the refusal that the tab holds."""
 
+    async def call(self, callback: Callback, argument: object) -> Any:
+        result = callback.function(argument) if callback.takes_argument else callback.function()
+        if type(result) in _PLAIN or not inspect.isawaitable(result):
+            return result
+        return await self.result_of(result)
+
     async def is_filtered(self) -> bool:
         for callback in self.binding.settings.filters:
             if await self.call(callback, self.request):
@@ -86,15 +97,24 @@ class Visit(ABC):
 
     async def admit(self, stage: Stage) -> None:
         """Charges the request to all of the stage's limits, or raises having refunded it."""
-        charges = [charge for meter in stage.meters if (charge := await self._price(meter))]
-        now = [charge for charge in charges if not charge.meter.rule.waits]
-        if len(now) < len(charges):
+        now = charges = []
+        for meter in stage.meters:
+            if charge := await self._price(meter):
+                charges.append(charge)
+        if stage.waits:
+            now = [charge for charge in charges if not charge.meter.rule.waits]
             # A request that is sure to be refused should not wait first.
-            await self._charge(now, peek=True)
+            if now and (at := await self.use_store(partial(self._charge, now, True))) is not None:
+                raise await self.refusal_by(now[at].meter)
             for charge in charges:
                 if charge.meter.rule.waits:
                     await self._wait_for(charge)
-        await self._charge(now, peek=False)
+        if stage.remote and now:
+            at = await self.use_store(partial(self._charge, now, False))
+        else:
+            at = self._charge(now, False)
+        if at is not None:
+            raise await self.refusal_by(now[at].meter)
         for charge in charges:
             if charge.meter.rule.deduct_when:
                 self.on_response(charge)
@@ -103,7 +123,7 @@ class Visit(ABC):
         """Gives a charge back if its `deduct_when` says so."""
         callback = charge.meter.rule.deduct_when
         if callback and not await self.call(callback, response):
-            await self.use_store(partial(self.tab.refund, charge.budgets, charge.key))
+            await self.use_store(partial(self.tab.refund, charge.open(), charge.key))
 
     async def refusal_by(self, meter: Meter) -> Exception:
         message = meter.rule.error_message
@@ -132,17 +152,13 @@ class Visit(ABC):
         cost = await self.call(rule.cost, request) if isinstance(rule.cost, Callback) else rule.cost
         return Charge(meter, policies, "" if key is None else key, cost)
 
-    async def _charge(self, charges: list[Charge], peek: bool) -> None:
-        def charge() -> int | None:
-            try:
-                return self.tab.charge([(it.budgets, it.key, it.cost) for it in charges], peek)
-            except (TypeError, ValueError):
-                for it in charges:
-                    _check(it)
-                raise
-
-        if charges and (refused := await self.use_store(charge)) is not None:
-            raise await self.refusal_by(charges[refused].meter)
+    def _charge(self, charges: list[Charge], peek: bool) -> int | None:
+        try:
+            return self.tab.charge([(it.open(), it.key, it.cost) for it in charges], peek)
+        except (TypeError, ValueError):
+            for charge in charges:
+                _check(charge)
+            raise
 
     async def _wait_for(self, charge: Charge) -> None:
         budgets = await self.use_store(partial(_check, charge))
@@ -159,7 +175,7 @@ class Visit(ABC):
 def _check(charge: Charge) -> _Budgets:
     """Opens a charge's limit, and names it if a callback gave something that it cannot take."""
     try:
-        charge.budgets.limiter._validate(charge.key, charge.cost, None)
+        charge.open().limiter._validate(charge.key, charge.cost, None)
     except (TypeError, ValueError) as error:
         raise renamed(error, charge.meter.where) from None
-    return charge.budgets
+    return charge.open()

@@ -13,6 +13,7 @@ from sites import FastAPISite
 from starlette.applications import Starlette
 from starlette.endpoints import HTTPEndpoint
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.routing import Mount, Route
 from tidegate.fastapi import Limiter
 
@@ -318,3 +319,29 @@ def test_plain_starlette_is_served(site):
     assert [site.admitted(2, path) for path in ("/v1/ann", "/v1/bob")] == [1, 1]
     assert [site.admitted(4, "/things", method) for method in ("POST", "GET")] == [2, 3]
     assert site.get("/things").json()["status"] == 429
+
+
+def test_an_endpoint_keeps_its_own_connection_parameter(site):
+    @site.app.get("/")
+    @site.limiter.limit("1/minute", key_func=lambda: "key")
+    async def where(connection: HTTPConnection):
+        return connection.url.path
+
+    assert (site.get().json(), site.get().status_code) == ("/", 429)
+
+
+def test_a_request_filter_frees_a_request_from_a_late_limit(site):
+    site.limited("1/minute", key_func=lambda: "key")
+    site.limiter.request_filter(site.reading("X-Internal"))
+    assert (site.admitted(2, headers={"X-Internal": "yes"}), site.admitted(2)) == (2, 1)
+
+
+@pytest.mark.skipif(fastapi.__version__.startswith("0.115."), reason="it cannot stream these")
+def test_a_generator_endpoint_is_refused_before_it_streams(site):
+    @site.app.get("/")
+    @site.limiter.limit("1/minute", key_func=lambda: "key")
+    async def numbers():
+        yield 1
+        yield 2
+
+    assert (site.get().text, site.get().status_code) == ("1\n2\n", 429)
