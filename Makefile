@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: bench bench-venv demo develop fuzz lint loom pictures redis-server soak
+.PHONY: bench bench-venv demo develop fuzz lint loom packages pictures redis-server soak
 .PHONY: test test-python test-rust
 
 $(VENV)/.ready: pyproject.toml
@@ -37,7 +37,8 @@ redis-server: $(VENV)/.ready
 test: test-rust loom test-python
 
 test-rust: redis-server
-	cargo test --features redis
+	TIDEGATE_SHM_DIR=$(VIRTUAL_ENV) cargo test --features redis,tower --doc
+	cargo test --features redis,tower --tests
 
 # Checks the lock-free code under the schedules of a few threads. MODEL picks models by name.
 loom:
@@ -51,6 +52,14 @@ test-python: redis-server develop $(OLDEST_FASTAPI)
 lint: develop
 	cargo fmt --check
 	cargo clippy --all-targets --all-features -- -D warnings
+	for feature in "" python redis tokio tower; do \
+		cargo clippy --features "$$feature" -- -D warnings || exit; \
+	done
+	RUSTFLAGS="--cfg tidegate_loom" cargo clippy --lib --profile test --target-dir target/loom -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --features redis,tower
+	cargo tree --edges normal --prefix none > target/default-dependencies
+	! grep -E '^(tokio|tower|http|redis|pyo3)' target/default-dependencies
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -86,3 +95,7 @@ fuzz:
 
 pictures: bench-venv
 	$(BENCH) scripts/draw_algorithms.py docs/images/algorithms.svg
+
+# Builds the wheel, sdist and crate, and installs and tries each outside the checkout.
+packages: $(VENV)/.ready
+	scripts/check-packages

@@ -2,10 +2,9 @@
 
 import sys
 
+import tidegate
 from matplotlib import rcParams
 from matplotlib.figure import Figure
-
-import tidegate
 
 RATE = "10/second"
 ADMITTED, REFUSED = "#1f7a8c", "#d9a5a0"

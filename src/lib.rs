@@ -54,3 +54,11 @@ pub use self::{
     rate::Rate,
     store::{OnStoreError, Stats},
 };
+
+/// Runs the Rust examples of the README and the manual as tests.
+#[cfg(all(doctest, feature = "tower"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/control.md")]
+#[doc = include_str!("../docs/rust.md")]
+#[doc = include_str!("../docs/shared-memory.md")]
+mod manual {}
