@@ -5,7 +5,7 @@ from pathlib import Path
 
 import limits
 import redis
-from calls import AMPLE, COUNTER, KEYS, allow, keys
+from calls import AMPLE, COUNTER, allow, keys
 from harness import Row, medians
 from limits import storage, strategies
 from tidegate import FixedWindow, Limiter, SlidingLog, TokenBucket
@@ -51,9 +51,10 @@ def server_share(server, case, calls=5000):
 
 def key_bytes(server, policy):
     server.ask("FLUSHALL")
-    allow(Limiter(policy, storage_uri=server.uri, name="memory"))(len(KEYS))
+    limiter = Limiter(policy, storage_uri=server.uri, name="memory")
+    assert all(limiter.allow(key) for key in range(1000))
     with redis.Redis(unix_socket_path=server.socket) as client:
-        return sum(map(client.memory_usage, client.keys("*}"))) / len(KEYS)
+        return sum(map(client.memory_usage, client.keys("*}"))) / 1000
 
 
 def rows():
