@@ -8,7 +8,7 @@ use std::{
     sync::atomic::Ordering::SeqCst,
 };
 
-use tidegate::Error;
+use tidegate::{Error, TokenBucket};
 
 use crate::support::*;
 
@@ -129,6 +129,27 @@ fn no_garbage_in_blocks_or_tables_crashes_or_hangs_a_caller() {
             }
             fs::remove_file(path).unwrap();
         }
+    });
+}
+
+/// A stack asks again for as long as a peek admits what a charge refuses.
+#[test]
+fn a_stack_whose_overflow_cells_have_garbage_tags_still_answers() {
+    isolated(|| {
+        let stack = [TokenBucket::new("1/hour".parse().unwrap()); 2];
+        let open = || builder("shm://app", "api", stack).max_memory(64 << 10).build().unwrap();
+        let limiter = open();
+        assert!((0..5_000).filter(|key| limiter.allow(key)).count() < 5_000);
+        drop(limiter);
+        let path = only_file();
+        let mut words = words(&path);
+        // Only an overflow cell has a state beside an unused tag.
+        for cell in words[512..].chunks_mut(2).filter(|it| it[0] == 0 && it[1] > 1 << 36) {
+            cell[0] = 7;
+        }
+        write_words(&path, &words);
+        let limiter = open();
+        fork(|| assert!((0..5_000).all(|key| !limiter.check(key).allowed()))).join();
     });
 }
 

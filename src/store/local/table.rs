@@ -279,9 +279,7 @@ impl Table {
         tag: Tag,
         request: &Request<'_, A, impl Fn() -> Moment>,
     ) -> Option<R> {
-        let cell = self.levels.start_overflow().shared_cell(tag);
-        // Only corruption can have changed an overflow cell's tag.
-        let cell = shared::<A>(Tenancy { tag: cell.slot.tag(), ..cell });
+        let cell = shared::<A>(self.levels.start_overflow().shared_cell(tag));
         let (mut report, charged) = request.run::<R>(&cell)?;
         report.overflowed();
         if !charged {
@@ -297,5 +295,7 @@ impl Table {
 }
 
 fn shared<A: Algorithm>(cell: Tenancy<'_>) -> Tenancy<'_> {
+    // Only corruption can have changed an overflow cell's tag, and peeks and charges must agree.
+    let cell = Tenancy { tag: cell.slot.tag(), ..cell };
     if A::SHARES_WORDS { cell } else { Tenancy { words: &[], ..cell } }
 }
