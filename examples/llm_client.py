@@ -93,10 +93,12 @@ def main() -> None:
 
     first, last = provider.calls[0].time, provider.calls[-1].time
     print("period  tighter limit used  429s")
-    for number in range(int((last - first) / period)):
+    periods = max(1, int((last - first) / period))
+    for number in range(periods):
         start, end = first + number * period, first + (number + 1) * period
         refused = sum(not call.served for call in provider.calls if start <= call.time < end)
         print(f"{number + 1:6}  {provider.usage(start, end):18.1%}  {refused:4}")
+    print(f"{'all':>6}  {provider.usage(first, first + periods * period):18.1%}")
     served = sum(call.served for call in provider.calls)
     print(f"{served} served and {len(provider.calls) - served} refused in {last - first:.1f} s")
     print("rates at the end:", "; ".join(client.limiter.rates()))
