@@ -108,7 +108,10 @@ proptest! {
         for (verb, first, second) in steps {
             let key = (second % 3 > 0).then_some(second % 3);
             let result = match verb {
-                0 => Ok(clock.advance(nanos(first))),
+                0 => {
+                    clock.advance(nanos(first));
+                    continue;
+                }
                 1 => limiter.pause(nanos(first), key),
                 2 => Rate::new(first, rate.period()).and_then(|rate| limiter.set_rate(&[rate])),
                 3 => limiter.reserve_n(key, first, None).and_then(|turn| turn.settle(second)),

@@ -163,10 +163,10 @@ impl Budget {
             Kind::Token { burst } => {
                 self.paid_off(limit, true_cost) <= earned + limit.price(burst - cost)
             }
-            Kind::Warm { periods, cold_factor } if !self.settled => {
-                self.is_warm_turn(limit, periods, cold_factor, 1.0)
-            }
-            Kind::Leaky | Kind::Warm { .. } => self.paid_off(limit, true_cost) <= earned,
+            Kind::Leaky => self.paid_off(limit, true_cost) <= earned,
+            Kind::Warm { periods, cold_factor } => self
+                .is_warm_turn(limit, periods, cold_factor, 1.0)
+                .unwrap_or_else(|| self.paid_off(limit, true_cost) <= earned),
         }
     }
 
@@ -183,12 +183,9 @@ impl Budget {
             Kind::Log => has_room(if self.settled { 2 * period } else { period }),
             Kind::Token { burst } => is_paid(self.full.saturating_sub(limit.price(burst - cost))),
             Kind::Leaky => is_paid(self.paid_off(limit, held)),
-            Kind::Warm { periods, cold_factor } if !self.settled => {
-                self.is_warm_turn(limit, periods, cold_factor, -1.0)
-            }
-            Kind::Warm { cold_factor, .. } => {
-                is_paid(self.paid_off(limit, |it| it.held * cold_factor))
-            }
+            Kind::Warm { periods, cold_factor } => self
+                .is_warm_turn(limit, periods, cold_factor, -1.0)
+                .unwrap_or_else(|| is_paid(self.paid_off(limit, |it| it.held * cold_factor))),
         }
     }
 
@@ -210,8 +207,15 @@ impl Budget {
     }
 
     /// Whether the next turn has come on Guava's curve, with time counted in tokens. Doubt from
-    /// rounding goes to the caller if `benefit` is 1, and against it if -1.
-    fn is_warm_turn(&self, limit: &Limit, periods: u32, cold_factor: u64, benefit: f64) -> bool {
+    /// rounding goes to the caller if `benefit` is 1, and against it if -1. `None` means that the
+    /// warmth is not known, which leaves only the full rate and the cold one as bounds.
+    fn is_warm_turn(
+        &self,
+        limit: &Limit,
+        periods: u32,
+        cold_factor: u64,
+        benefit: f64,
+    ) -> Option<bool> {
         let tokens = |earned: u128| earned as f64 / limit.spec.period as f64;
         let (period, cold) = (f64::from(periods) * limit.spec.count as f64, cold_factor as f64);
         let threshold = period / 2.0;
@@ -223,12 +227,15 @@ impl Budget {
         let (mut stored, mut free) = (most, f64::MIN);
         for admission in self.admissions.iter().filter(|it| it.cost > 0) {
             let (now, cost) = (tokens(admission.earned), admission.cost as f64);
-            if now - free >= cold + doubt {
+            // A gap of just one cold token may or may not cool.
+            if (now - free - cold).abs() <= doubt.abs() {
+                return None;
+            } else if now - free > cold {
                 stored = most.min(stored + (now - free) / period * most);
             }
             free = now + cost + extra(stored) - extra(stored - cost);
             stored = (stored - cost).max(0.0);
         }
-        free <= tokens(limit.earned) + doubt
+        (!self.settled).then_some(free <= tokens(limit.earned) + doubt)
     }
 }

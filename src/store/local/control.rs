@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// Keys share this many sets of [`Notes`]. Sharing one can only make a refund smaller.
-const NOTES: usize = if MODEL { 1 } else { 16 };
+const NOTES: usize = if MODEL { 2 } else { 16 };
 
 /// What a refund must know of a key beyond its state.
 #[derive(Default)]
