@@ -22,7 +22,7 @@ from tidegate._types import Cost, Key, Seconds
 from tidegate._web.binding import Binding
 from tidegate._web.flask_config import Config
 from tidegate._web.limiter import BaseLimiter
-from tidegate._web.plans import Route, Stage, plan_method, resolve, stage
+from tidegate._web.plans import Route, Stage, is_preflight, plan_method, resolve, stage
 from tidegate._web.rules import Callback, marks_on, method_of
 from tidegate._web.visit import Charge, Refusal, Visit
 
@@ -143,7 +143,7 @@ class _Hooks:
         if (
             rule is None
             or not binding.enabled
-            or (method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in environ)
+            or (method == "OPTIONS" and is_preflight(request.headers.get))
         ):
             return self._preprocess(*context)
 
@@ -161,8 +161,10 @@ class _Hooks:
         visit = _Visit(binding, tab, environ)
         try:
             answer = self._preprocess(*context)
-        except Exception:
-            visit.admit_answered(late)
+        except Exception as error:
+            # Another limiter's refusal must spend nothing here.
+            if not isinstance(error, RateLimitExceeded):
+                visit.admit_answered(late)
             raise
         if answer is None:
             visit.admit_unless_filtered(late)

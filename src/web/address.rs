@@ -50,6 +50,18 @@ impl fmt::Display for Client {
 
 impl Key for Client {
     fn with_bytes<R>(&self, read: impl FnOnce(Option<&[u8]>) -> R) -> R {
+        if let Some(IpAddr::V4(address)) = self.0 {
+            // The common case, which formatting would make several times slower.
+            let (mut text, mut end) = ([b'.'; 16], 0);
+            for octet in address.octets() {
+                for place in [100, 10, 1].into_iter().filter(|it| octet >= *it || *it == 1) {
+                    text[end] = b'0' + octet / place % 10;
+                    end += 1;
+                }
+                end += 1;
+            }
+            return read(Some(&text[..end - 1]));
+        }
         let mut text = Cursor::new([0; 32]);
         write!(text, "{self}").expect("a /64 has at most 24 characters");
         read(Some(&text.get_ref()[..text.position() as usize]))
@@ -69,6 +81,14 @@ mod tests {
     fn every_spelling_of_an_ipv4_address_is_one_key() {
         for peer in ["192.0.2.1", " 192.0.2.1:80\t", "::ffff:192.0.2.1", "[::FFFF:c000:201]:443"] {
             assert_eq!(key(peer), "192.0.2.1", "{peer}");
+        }
+    }
+
+    #[test]
+    fn an_ipv4_key_is_the_address_as_it_is_written() {
+        for octet in 0..=255 {
+            let address = format!("{octet}.255.{}.{octet}", 255 - octet);
+            assert_eq!(key(&address), address);
         }
     }
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Any, TypeAlias
 
+from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Router
@@ -18,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tidegate._native import _Tab
 from tidegate._web.asgi_visit import AsgiVisit
 from tidegate._web.binding import Binding
-from tidegate._web.plans import Route, Stage, methods_of, plan_method, resolve, stage
+from tidegate._web.plans import Route, Stage, is_preflight, methods_of, plan_method, resolve, stage
 from tidegate._web.starlette_routes import (
     Found,
     after_dependencies,
@@ -38,16 +39,19 @@ Plan: TypeAlias = tuple[Stage | None, Stage | None]
 
 
 class Middleware:
+    # It hands on the app's awaitable, which is quicker than being a coroutine. This tells asgiref.
+    _asgi_single_callable = True
+
     def __init__(self, app: ASGIApp, router: Router, binding: Binding) -> None:
         self.app = app
         self._router = router
         self._binding = binding
         self._routes: object = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         binding = self._binding
         if scope["type"] == "lifespan":
-            return await self.app(scope, receive, self._preparing(send))
+            return self.app(scope, receive, self._preparing(send))
         if not binding.ready or self._router.routes is not self._routes:
             self._prepare()
 
@@ -55,7 +59,7 @@ class Middleware:
             # Another middleware is further out, and all of the request's limits share its tab.
             bindings, *rest = scope[NAME]
             scope[NAME] = ((*bindings, binding), *rest)
-            return await self.app(scope, receive, send)
+            return self.app(scope, receive, send)
 
         tab = _Tab()
         deductions: Deductions = []
@@ -71,7 +75,7 @@ class Middleware:
             copy["headers"] = tab.asgi_headers(message.get("headers", ()))
             return send(copy)
 
-        await self.app(scope, receive, send_with_headers)
+        return self.app(scope, receive, send_with_headers)
 
     def _preparing(self, send: Send) -> Send:
         """Makes a mistake stop the server. The app's own start-up may still add routes."""
@@ -90,7 +94,12 @@ class Middleware:
         sites: dict[_Gate, dict[str, _Site]] = {}
         for found in find_routes(self._router, groups, lambda it: watch(it, binding)):
             paths = sites.setdefault(_Gate.of(found.server), {})
-            paths.setdefault(getattr(found.details, "path", ""), _Site(binding, found))
+            first = paths.setdefault(getattr(found.details, "path", ""), _Site(binding, found))
+            if list(first.route.marks()) != list(found.route.marks()):
+                raise RuntimeError(
+                    f"{first.route.name} and {found.route.name} are one route object under "
+                    "different limits, which a request cannot tell apart; make it twice"
+                )
         binding.sites = {
             gate: paths if len(paths) > 1 else paths.popitem()[1] for gate, paths in sites.items()
         }
@@ -113,7 +122,7 @@ class _Site:
     def __init__(self, binding: Binding, found: Found) -> None:
         self.plans: dict[str, Plan] = {}
         self._binding = binding
-        self._route: Route = found.route
+        self.route: Route = found.route
         self._has_late_stage = hasattr(found.details, "dependant") and any(
             meter.has_own_callbacks
             for method in methods_of(found.route)
@@ -123,11 +132,11 @@ class _Site:
             after_dependencies(found.details, _admit_late)
 
     def plan(self, sent: str) -> Plan:
-        binding, method = self._binding, plan_method(self._route, sent)
-        if method == "OTHER" and self._route.methods:
+        binding, method = self._binding, plan_method(self.route, sent)
+        if method == "OTHER" and self.route.methods:
             # The route will answer 405.
             return None, None
-        declared, general = resolve(binding, self._route, method)
+        declared, general = resolve(binding, self.route, method)
         late = [meter for meter in declared if self._has_late_stage and meter.has_own_callbacks]
         early = [meter for meter in declared if meter not in late] + general
         plan = stage(binding, early), stage(binding, late)
@@ -175,7 +184,9 @@ class _Gate:
     def _plan(self, binding: Binding, scope: Scope) -> Plan:
         site = binding.sites.get(self)
         method = scope.get("method", "GET")
-        if site is None or not binding.enabled or (method == "OPTIONS" and _is_preflight(scope)):
+        if site is None or not binding.enabled:
+            return None, None
+        if method == "OPTIONS" and is_preflight(Headers(scope=scope).get):
             return None, None
         if type(site) is dict:
             site = site[included_path(scope, self._server)]
@@ -212,7 +223,3 @@ def _visit(binding: Binding, request: HTTPConnection) -> AsgiVisit:
 def _connection(scope: Scope) -> HTTPConnection:
     """It cannot read the body, which would take that away from the handler."""
     return Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
-
-
-def _is_preflight(scope: Scope) -> bool:
-    return any(name == b"access-control-request-method" for name, _ in scope["headers"])

@@ -39,7 +39,7 @@ async def _answer(connection: HTTPConnection, refusal: RateLimitExceeded) -> Res
     response = Response(refusal._body, 429, refusal.headers, refusal._media_type)
     if not isinstance(connection, WebSocket):
         return response
-    if "websocket.http.response" in connection.scope.get("extensions", ()):
+    if "websocket.http.response" in (connection.scope.get("extensions") or ()):
         await connection.send_denial_response(response)
     else:
         await connection.close(WS_1008_POLICY_VIOLATION)

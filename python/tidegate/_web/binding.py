@@ -109,4 +109,4 @@ class Binding:
                 where,
                 MOST_LIMITS,
             )
-        return _NOTHING
+        return _NOTHING * len(policies)

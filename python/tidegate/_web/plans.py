@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -87,6 +87,15 @@ def stage(binding: Binding, meters: list[Meter]) -> Stage | None:
     return Stage(binding, meters) if meters else None
 
 
+def is_preflight(header: Callable[[str], str | None]) -> bool:
+    """Whether an OPTIONS request is one. It is free, so it must carry no guess at a password."""
+    return (
+        header("Access-Control-Request-Method") is not None
+        and header("Content-Length") in (None, "", "0")
+        and not any(map(header, ("Transfer-Encoding", "Authorization", "Cookie")))
+    )
+
+
 def methods_of(route: Route) -> set[str]:
     """The methods that can have plans of their own. Clients can make up any number of others."""
     named = (mark.rule.methods for mark in route.marks() if mark.rule and mark.rule.methods)
@@ -104,11 +113,8 @@ def resolve(binding: Binding, route: Route, method: str) -> tuple[list[Meter], l
     defaults = [Mark(owner, rule, "a default limit") for rule in settings.default_limits]
     # Hidden rules are numbered too, so that a rule's name is the same for every method.
     names = _numbered(route.name)
-    levels = [
-        _level(
-            binding, route.functions.get(method, []), _numbered(f"{route.name} {method}"), method
-        )
-    ]
+    function = route.functions.get(method, [])
+    levels = [_level(binding, function, _numbered(f"{route.name} {method}"), method)]
     levels += [_level(binding, marks, names, method) for marks in route.levels]
 
     declared: list[Meter] = []

@@ -246,6 +246,16 @@ def test_an_app_that_is_mounted_behind_a_function_keeps_its_own_limits(site):
     assert site.admitted(2, "/inner/a") == 1
 
 
+def test_one_router_that_is_mounted_under_different_limits_is_an_error(site):
+    router, strict = APIRouter(), site.limiter.limit("1/minute")(FastAPI())
+    site.add("/a", on=router)
+    strict.mount("/", router)
+    site.app.mount("/open", router)
+    site.app.mount("/strict", strict)
+    with pytest.raises(RuntimeError, match="GET /open/a and GET /strict/a are one route"):
+        site.get("/open/a")
+
+
 def test_made_up_methods_share_one_budget():
     site = FastAPISite()
     site.app.mount("/", site.limiter.limit("2/minute", per_method=True)(PlainTextResponse("")))

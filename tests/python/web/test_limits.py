@@ -166,6 +166,12 @@ def test_a_preflight_is_free_but_another_options_request_is_not(site):
     assert site.statuses(1, method="POST") + site.statuses(1, method="OPTIONS") == [200, 429]
 
 
+@pytest.mark.parametrize("extra", [{"Content-Length": "9"}, {"Authorization": "Basic guess"}])
+def test_a_request_cannot_pass_free_by_posing_as_a_preflight(site, extra):
+    site.add("/", site.limiter.limit("1/minute"), methods=["POST", "OPTIONS"])
+    assert site.statuses(2, method="OPTIONS", headers=PREFLIGHT | extra) == [200, 429]
+
+
 def test_requests_that_match_no_route_are_free(make_site):
     site = make_site(application_limits=["1/minute"])
     site.add("/")
@@ -308,10 +314,11 @@ def test_reset_forgets_all_spending(make_site):
     assert site.admitted(2) == 1
 
 
-def test_two_limiters_on_one_app_are_all_or_nothing(site):
+@pytest.mark.parametrize("options", [{}, {"key_func": lambda: "192.0.2.1"}], ids=["plain", "late"])
+def test_two_limiters_on_one_app_are_all_or_nothing(site, options):
     other = site.module.Limiter(app=site.app, clock=site.clock)
-    site.add("/", site.limiter.limit("5/hour"), other.limit("2/hour"))
-    site.add("/reversed", site.limiter.limit("2/day"), other.limit("5/day"))
+    site.add("/", site.limiter.limit("5/hour"), other.limit("2/hour", **options))
+    site.add("/reversed", site.limiter.limit("2/day"), other.limit("5/day", **options))
     assert site.admitted(4) == site.admitted(4, "/reversed") == 2
     for limiter in (site.limiter, other):
         assert sorted(it.peek("192.0.2.1").remaining for it in limiter.limiters()) == [0, 3]
