@@ -162,8 +162,8 @@ fn decimal(numerator: u64, scale: u64) -> String {
     }
     let digits = format!("{fraction:0width$}", width = scale.ilog10() as usize);
     let digits = digits.trim_end_matches('0');
-    // Three decimals would look like a thousands separator.
-    format!("{whole}.{digits}{}", if digits.len() == 3 { "0" } else { "" })
+    // Three decimals after a short number would look like a thousands separator.
+    format!("{whole}.{digits}{}", if digits.len() == 3 && whole < 1_000 { "0" } else { "" })
 }
 
 /// The lower-case text that is still to be read.

@@ -93,6 +93,12 @@ fn one_rate_is_not_read_from_several() {
 }
 
 #[test]
+fn the_largest_counts_with_three_decimals_read_back() {
+    let rate: Rate = "10000000008446744.001/s".parse().unwrap();
+    assert_eq!(rate.to_string().parse::<Rate>().unwrap(), rate);
+}
+
+#[test]
 fn a_huge_text_gets_a_short_refusal() {
     let message = Rate::parse_all(&"é1/s;".repeat(100_000)).unwrap_err().to_string();
     assert!(message.contains("longer than") && message.len() < 200, "{message}");
