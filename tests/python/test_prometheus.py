@@ -121,6 +121,18 @@ def test_a_web_limiter_may_get_its_app_after_its_collector(uri):
     assert scrape(collector, "tidegate_unreadable") == [(None, 0)]
 
 
+def test_a_redis_that_is_slow_to_scan_is_not_scanned_at_every_scrape(monkeypatch):
+    monkeypatch.setattr("tidegate._catalog._SLOW", 0)
+    monkeypatch.setattr("tidegate._catalog._REST", 10**9)
+    with Server() as server:
+        limiter = Limiter("5/hour", storage_uri=server.uri, name="api")
+        collector = Collector(server.uri)
+        for count in (1, 2, 3):
+            limiter.allow(), limiter.stats()
+            assert scrape(collector, "tidegate_allowed_total") == [("api", count)]
+        assert server.ask("INFO", "commandstats")["cmdstat_scan"]["calls"] == 1
+
+
 def test_a_second_collector_cannot_duplicate_series():
     registry = CollectorRegistry()
     registry.register(Collector(Limiter("1/s")))
