@@ -11,6 +11,9 @@ use tidegate::*;
 
 use crate::stores::Store;
 
+/// How far ahead Redis books a turn to the nanosecond.
+const EXACT: Duration = Duration::from_secs(50 * 86_400);
+
 struct Dice(TestRng);
 
 impl Dice {
@@ -130,7 +133,7 @@ fn trace(store: &Store, seed: u64) -> Vec<String> {
                 )
             }
             14..24 if buckets_only => {
-                let timeout = (dice.below(2) == 0).then(|| dice.time(period));
+                let timeout = Some(if dice.below(2) == 0 { dice.time(period) } else { EXACT });
                 format!(
                     "reserve {timeout:?} {:?}",
                     limiter.reserve_n(key, &costs[..], timeout).map(keep)

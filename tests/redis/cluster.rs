@@ -47,6 +47,19 @@ fn moving_a_slot_under_load_loses_and_repeats_no_charge() {
 }
 
 #[test]
+fn a_dead_primarys_keys_are_followed_to_its_replica() {
+    let mut cluster = Cluster::start();
+    let load = Load::start(&cluster.uri());
+    let replica = cluster.replica();
+    cluster.0[0].kill();
+    eventually("the loss is felt", || (0..30).any(|key| load.limiter.peek(key).degraded()));
+    replica.ask::<()>("CLUSTER FAILOVER TAKEOVER");
+    let resumed = load.wait_for(false);
+    load.finish(resumed.start);
+    assert!(replica.info("cmdstat_evalsha:calls=") > 0);
+}
+
+#[test]
 fn a_frozen_node_degrades_only_its_own_keys() {
     let cluster = Cluster::start();
     let limiter = try_open(&impatient(&cluster.uri()), "1000/hour", OnStoreError::Local).unwrap();

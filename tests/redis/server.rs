@@ -148,7 +148,9 @@ impl Server {
 
     /// The number that follows `label` in `INFO`, or zero.
     pub fn info(&self, label: &str) -> u64 {
-        let info: String = self.ask("INFO everything");
+        // A sentinel closes every connection to the server that it promotes.
+        let info: String =
+            self.try_ask("INFO everything").unwrap_or_else(|_| self.ask("INFO everything"));
         let after = info.split_once(label).map_or("0", |(_, after)| after);
         after.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
     }
@@ -164,9 +166,11 @@ impl Drop for Server {
 pub struct Cluster(pub Vec<Server>);
 
 impl Cluster {
+    const NODE: &str = "cluster-enabled yes\ncluster-port BUS\ncluster-require-full-coverage no\n\
+                        repl-diskless-sync-delay 0";
+
     pub fn start() -> Self {
-        let lines = "cluster-enabled yes\ncluster-port BUS\ncluster-require-full-coverage no";
-        let nodes: Vec<_> = (0..3).map(|_| Server::with(lines)).collect();
+        let nodes: Vec<_> = (0..3).map(|_| Server::with(Self::NODE)).collect();
         for (index, node) in nodes.iter().enumerate() {
             let (first, last) = (index * 16_384 / 3, (index + 1) * 16_384 / 3 - 1);
             node.ask::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
@@ -181,6 +185,21 @@ impl Cluster {
             })
         });
         Self(nodes)
+    }
+
+    /// A new replica of the first node, once it has that node's data and all know of it.
+    pub fn replica(&self) -> Server {
+        let (replica, id) = (Server::with(Self::NODE), self.0[0].ask::<String>("CLUSTER MYID"));
+        for node in &self.0 {
+            replica.ask::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {}", node.port, node.bus));
+        }
+        eventually("it may", || replica.try_ask::<()>(&format!("CLUSTER REPLICATE {id}")).is_ok());
+        eventually("it replicates", || {
+            replica.ask::<String>("INFO").contains("master_link_status:up")
+                && replica.ask::<String>("CLUSTER INFO").contains("cluster_slots_ok:16384")
+                && self.0.iter().all(|node| node.ask::<String>("CLUSTER NODES").contains("slave"))
+        });
+        replica
     }
 
     pub fn uri(&self) -> String {

@@ -34,7 +34,8 @@ local function bucket(argument, value, forgiven, written, written_ns, paced, cur
   return {
     fits = cost == 0 or debt <= room,
     report = pack('<dddd', debt, warmth, 0, 0),
-    -- Doubles bracket the nanosecond at which a turn comes, and the exact line finds it.
+    -- Doubles bracket the nanosecond at which a turn comes, and the exact line finds it. Past 52
+    -- days they cannot tell nanoseconds apart, and the later end stands.
     wait = function()
       if debt > queue then
         return math.huge
