@@ -64,7 +64,8 @@ behaviours! {
             let limiters = store.pair(policy);
             let total: usize = thread::scope(|scope| {
                 let sharers = limiters.iter().cycle().take(4);
-                let threads: Vec<_> = sharers.map(|it| scope.spawn(|| admitted(it, "k", 60))).collect();
+                let threads = sharers.map(|it| scope.spawn(|| admitted(it, "k", 60)));
+                let threads: Vec<_> = threads.collect();
                 threads.into_iter().map(|thread| thread.join().unwrap()).sum()
             });
             assert_eq!(total, 100, "{policy}");

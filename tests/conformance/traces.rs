@@ -45,11 +45,11 @@ impl Dice {
         let rate = Rate::new(count, period).unwrap();
         match if buckets_only { 3 + self.below(4) } else { self.below(7) } {
             0 => FixedWindow::new(
-                Rate::new(count.min(period.as_micros() as u64 * 10), period).unwrap(),
+                Rate::new(count.min(period.as_micros() as u64 * 2), period).unwrap(),
             )
             .into(),
             1 => SlidingWindow::new(
-                Rate::new(count.min(period.as_micros() as u64 * 10), period).unwrap(),
+                Rate::new(count.min(period.as_micros() as u64 * 2), period).unwrap(),
             )
             .sub_windows(self.pick(&[1, 2, 7, 20]))
             .into(),

@@ -116,14 +116,16 @@ fn tls_checks_the_server_and_can_present_a_certificate() {
     openssl("stranger", "");
     openssl(
         "leaf",
-        "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+        "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 \
+         -addext basicConstraints=CA:FALSE",
     );
     let server = Server::with(&format!(
         "port 0\ntls-port PORT\ntls-cert-file {path}/leaf.pem\ntls-key-file {path}/leaf.key\n\
          tls-ca-cert-file {path}/ca.pem"
     ));
     let uri = format!(
-        "rediss://{}?timeout=30&ssl_ca_certs={path}/ca.pem&ssl_certfile={path}/leaf.pem&ssl_keyfile={path}/leaf.key",
+        "rediss://{}?timeout=30&ssl_ca_certs={path}/ca.pem&ssl_certfile={path}/leaf.pem\
+         &ssl_keyfile={path}/leaf.key",
         server.address()
     );
     let limiter = open(&uri, "3/hour");

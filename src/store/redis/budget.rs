@@ -128,7 +128,9 @@ impl Sharer {
                 }
                 let wait = outcome.wait();
                 if !charged {
-                    if matches!(mode, Mode::Reserve { patience } if wait <= self.reach(control, patience) && crowded > 0)
+                    if let Mode::Reserve { patience } = mode
+                        && crowded > 0
+                        && wait <= self.reach(control, patience)
                     {
                         // The same call passes as soon as the queue has room.
                         outcome.readings.iter_mut().for_each(|it| it.wait = it.wait.min(crowded));

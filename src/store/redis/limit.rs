@@ -93,8 +93,8 @@ impl Limit {
         };
         let bucket = |number, scale: &Scale, room: u64, queue: Option<u64>, linger: u64| {
             let (line, declared) = (Line::new(tuning), Line::new(self.declared()));
-            // A stopped bucket's keys are kept as at the slowest rate. All are kept twice as long as
-            // they owe, which gives a lower rate time to reach their expiries.
+            // A stopped bucket's keys are kept as at the slowest rate. All are kept twice as long
+            // as they owe, which gives a lower rate time to reach their expiries.
             let pace = (line.slope as f64).max(declared.slope as f64 / RANGE as f64);
             let drain = if pace == 0.0 { 0.0 } else { 2e-3 * (1_u64 << FRACTION) as f64 / pace };
             let slope = u128::from(line.slope) << (60 - FRACTION);

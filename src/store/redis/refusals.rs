@@ -54,8 +54,8 @@ impl Refusals {
     ) -> Result<Outcome, Asked> {
         let now @ Asked { manual, .. } = self.ask(clock);
         let Refusal { outcome, asked, answered } = self.keys.get(&key).ok_or(now)?;
-        // It ends as if Redis had decided when asked, and is shown as if it had when it answered. So
-        // it never outlasts the true wait, and never understates it.
+        // It ends as if Redis had decided when asked, and is shown as if it had when it answered.
+        // So it never outlasts the true wait, and never understates it.
         if now.at - asked.at >= LONGEST.min(Duration::from_nanos(outcome.wait()))
             || manual != asked.manual
             || !outcome.readings.iter().map(|reading| &reading.cost).eq(costs)

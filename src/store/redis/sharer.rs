@@ -108,8 +108,8 @@ impl Sharer {
         known.unwrap_or_else(|| Control::declared(&self.limits).into())
     }
 
-    /// The control record. If `unchecked`, no script will check it, so it has to be fresh. Even then
-    /// an old one serves while its server is down, so that a cluster's other nodes stay in use.
+    /// The control record. If `unchecked`, no script will check it, so it has to be fresh. Even
+    /// then an old one serves while its server is down, so a cluster's other nodes stay in use.
     pub(super) fn control(&self, unchecked: bool, deadline: Instant) -> Attempt<Arc<Control>> {
         let known = lock(&self.process().known).as_ref().map(|it| (it.control.clone(), it.asked));
         match known {

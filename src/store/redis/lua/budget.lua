@@ -22,7 +22,8 @@ if stored[1] then
   forgiven = forgiven or known < cleared
   -- A bucket's credit is of no use if it was counted on a line that had already ended: by a sharer
   -- who had not yet heard of the new rate, or under a control record that is lost.
-  if not (known < created or known < retuned and (written - bent) * 1000 > bent_ns - written_ns) then
+  local after_bend = (written - bent) * 1000 > bent_ns - written_ns
+  if not (known < created or known < retuned and after_bend) then
     written = nil
   end
   if forgiven or written then

@@ -1,5 +1,5 @@
--- The twin of `Line` in `algorithm/credit.rs`, exact to the last bit. A credit is 64 bits that wrap,
--- held as the high 44 and the low 20. Only differences of credits are single numbers.
+-- The twin of `Line` in `algorithm/credit.rs`, exact to the last bit. A credit is 64 bits that
+-- wrap, held as the high 44 and the low 20. Only differences of credits are single numbers.
 
 local LIMB, HIGH = 2 ^ 20, 2 ^ 44
 

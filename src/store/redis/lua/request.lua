@@ -14,8 +14,8 @@ local key = KEYS[1]
 -- The control record as the caller knows it: its version, and the versions at which it was created,
 -- reset and given new rates, the last at the time `bent`. The limiter is paused until `shut`.
 -- `now` is negative unless the clock is manual. `forgive` is 1 to reset the key.
-local version, created, cleared, retuned, bent, bent_ns, shut, shut_ns, now, now_ns, count, forgive =
-  read('<dddddddddddd', ARGV[1])
+local version, created, cleared, retuned, bent, bent_ns, shut, shut_ns,
+  now, now_ns, count, forgive = read('<dddddddddddd', ARGV[1])
 
 -- A number as the reply means that nothing ran, since the caller's control record is out of date.
 if KEYS[2] and tonumber(call('HGET', KEYS[2], 'version')) ~= version then

@@ -1,5 +1,5 @@
--- The twin of `algorithm/sliding`: a head, which is a running total and the tick at which its newest
--- permit expires, and a ring of the head's snapshots, each in a field of its own.
+-- The twin of `algorithm/sliding`: a head, which is a running total and the tick at which its
+-- newest permit expires, and a ring of the head's snapshots, each in a field of its own.
 --
 -- Snapshots are numbered. `base` is the newest that has expired, and the usage since is kept beside
 -- the head with the expiry of the next, so that most calls read no other field.

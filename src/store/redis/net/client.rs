@@ -281,7 +281,8 @@ impl Client {
         if logged.is_none_or(|(when, _)| when.elapsed() > Duration::from_secs(30)) {
             *logged = Some((Instant::now(), true));
             drop(logged);
-            log::warn!(target: "tidegate", "{}; until it is back, {consequence}", self.error(failure));
+            let error = self.error(failure);
+            log::warn!(target: "tidegate", "{error}; until it is back, {consequence}");
         }
     }
 
