@@ -1,5 +1,5 @@
-//! Pauses of single keys, as an algorithm so that the keyed table can hold them. The state is the
-//! time until which the gate is shut, and charging a later time extends it.
+//! A time for each key, such as the end of its pause, as an algorithm so that the keyed table can
+//! hold it. The state is the time until which the gate is shut, and charging a later one extends it.
 
 use super::{Algorithm, Balance, Cell, Moment, Receipt, Tuning};
 use crate::{Rate, sync::AtomicU64};

@@ -134,3 +134,17 @@ fn a_pause_does_not_fill_a_leaky_buckets_queue() {
     limiter.acquire(None).unwrap();
     assert_eq!(clock.now(), secs(3));
 }
+
+#[test]
+fn a_refund_is_untouched_by_other_keys_resets_and_reservations() {
+    let bucket = TokenBucket::new("10/hour".parse().unwrap());
+    let limiter = KeyedLimiter::builder(bucket).clock(ManualClock::new()).build().unwrap();
+    let admission = limiter.check_n("mine", 10);
+    for other in 0..500 {
+        limiter.reset(other).unwrap();
+        assert!(limiter.allow_n(other, 10));
+        assert!(!limiter.reserve_n(other, 10, None).unwrap().delay().is_zero());
+    }
+    admission.settle(0).unwrap();
+    assert_eq!(limiter.peek("mine").remaining(), 10);
+}

@@ -6,8 +6,8 @@ use crossbeam_utils::CachePadded;
 
 use super::{
     cell::{Solo, Tag},
-    control::{Notes, UntilReset},
     levels::{Levels, Root},
+    marks::UntilReset,
     memory::{Carver, Mapped, Memory},
     request::{Report, Request},
     table::Table,
@@ -131,14 +131,14 @@ impl Limit {
         with_algorithm!(&self.algorithm, it => it.count(self.head.tuning.load(Acquire) ^ it.declared()))
     }
 
-    /// `generation` is the count of resets in `notes` at the admission.
+    /// `booked` gives the time of the key's latest booked turn.
     pub(super) fn refund(
         &self,
         key: Tag,
         refund: Refund,
         clock: &Clock,
-        notes: &Notes,
-        generation: u64,
+        booked: impl Fn() -> u64,
+        was_reset: impl Fn() -> bool,
     ) {
         let Refund { receipt, cost, surplus } = refund;
         if receipt == [0; 2] {
@@ -147,39 +147,31 @@ impl Limit {
         with_algorithm!(&self.algorithm, algorithm => {
             let clock = || {
                 let at = self.moment(algorithm.declared(), clock);
-                Moment { dated: notes.booked.load(Relaxed).max(at.now), ..at }
+                Moment { dated: booked().max(at.now), ..at }
             };
             if key == NO_KEY {
-                let cell = UntilReset { cell: self.solo(), notes, generation };
+                let cell = UntilReset { cell: self.solo(), was_reset };
                 algorithm.refund(&cell, receipt, cost, surplus, clock);
             } else if let Some(cell) = self.table.find(key) {
-                let cell = UntilReset { cell, notes, generation };
+                let cell = UntilReset { cell, was_reset };
                 algorithm.refund(&cell, receipt, cost, surplus, clock);
             }
         });
     }
 
+    /// Resets one key, or all. A key with no slot is left alone: its overflow cell holds other
+    /// keys' debts too.
     pub(super) fn reset(&self, key: Option<Tag>) {
         with_algorithm!(&self.algorithm, algorithm => {
             if key.is_none_or(|key| key == NO_KEY) {
                 algorithm.reset(&self.solo());
             }
-            reset(&self.table, algorithm, key);
+            let reset = |cell| algorithm.reset(&cell);
+            match key {
+                None => self.table.cells().filter(|it| it.load() != Some(0)).for_each(reset),
+                Some(NO_KEY) => {}
+                Some(key) => self.table.find(key).into_iter().for_each(reset),
+            }
         });
-    }
-}
-
-/// Resets one key of a table, or all. A key with no slot is left alone: its overflow cell holds
-/// other keys' debts too.
-pub(super) fn reset(table: &Table, algorithm: &impl Algorithm, key: Option<Tag>) {
-    let reset = |cell: super::cell::Tenancy<'_>| {
-        if cell.load().is_some_and(|state| state != 0) {
-            algorithm.reset(&cell);
-        }
-    };
-    match key {
-        None => table.cells().for_each(reset),
-        Some(NO_KEY) => {}
-        Some(key) => table.find(key).into_iter().for_each(reset),
     }
 }

@@ -5,6 +5,7 @@ mod control;
 mod counters;
 mod levels;
 mod limit;
+mod marks;
 pub(crate) mod memory;
 #[cfg(all(test, tidegate_loom))]
 mod models;
@@ -24,6 +25,7 @@ use self::{
     control::Control,
     levels::{Levels, Root},
     limit::{Limit, Place, Refund},
+    marks::Mark,
     memory::{Carver, Mapped, Memory, PAGE},
     request::{Action, Date, Report, Request},
     table::Table,
@@ -31,14 +33,14 @@ use self::{
 use super::{Event, KeyId, Mode, Outcome, PerLimit, Stats, Store};
 use crate::{
     Error, Policy, Rate, Result,
-    algorithm::{Algorithm, AnyAlgorithm, Moment, Tuning, gate::Gate, with_algorithm},
+    algorithm::{Algorithm, AnyAlgorithm, Moment, Tuning, with_algorithm},
     clock::Clock,
     error::invalid,
     sync::Ordering::Relaxed,
 };
 
-/// The part of a limiter's memory that is for the pauses of single keys.
-const PAUSES_SHARE: f64 = 1.0 / 32.0;
+/// The part of a limiter's memory that each of its two tables of marks may take.
+const MARKS_SHARE: f64 = 1.0 / 64.0;
 
 pub(crate) struct Local {
     limits: Box<[Limit]>,
@@ -48,6 +50,9 @@ pub(crate) struct Local {
     secrets: RapidSecrets,
     /// The keys that are paused. It also keeps the memory alive for `control`.
     pauses: Table,
+    /// The marks that refunds look at.
+    notes: Table,
+    refund_span: u64,
     /// For the warning about overflow, which is given once.
     label: String,
     warned: AtomicBool,
@@ -64,9 +69,10 @@ impl Local {
         let algorithms = policies.iter().map(|policy| AnyAlgorithm::new(*policy, epoch));
         let algorithms = algorithms.collect::<Result<Vec<_>>>()?;
         let lay_out = |carver: &mut Carver| {
-            let (control, pauses) = (carver.one::<Control>(), Root::carve(carver, 0));
+            let control = carver.one::<Control>();
+            let marks = [Root::carve(carver, 0), Root::carve(carver, 0)];
             let places: Vec<_> = algorithms.iter().map(|it| Place::carve(carver, it)).collect();
-            (control, pauses, places)
+            (control, marks, places)
         };
         // SAFETY: the layout is dropped unread.
         let bytes = unsafe { Carver::measure(|carver| drop(lay_out(carver))) };
@@ -76,10 +82,12 @@ impl Local {
             .ok_or_else(|| Error::Store(format!("the store's record of {name:?} is corrupt")))?;
         let shared = memory.is_shared();
         // SAFETY: resolved for the bytes that this layout takes, and every table holds the memory.
-        let (control, pauses, places) = lay_out(&mut unsafe { Carver::new(start, !shared) });
+        let (control, marks, places) = lay_out(&mut unsafe { Carver::new(start, !shared) });
 
-        let share = (1.0 - PAUSES_SHARE) / policies.len() as f64;
+        let share = (1.0 - 2.0 * MARKS_SHARE) / policies.len() as f64;
         let limits = algorithms.into_iter().zip(places);
+        let [pauses, notes] =
+            marks.map(|it| Table::new(Levels::new(it, MARKS_SHARE, memory.clone())));
         let [seed, secrets @ ..] = memory.seed();
         Ok(Self {
             limits: limits
@@ -89,7 +97,9 @@ impl Local {
             clock: clock.clone(),
             shared,
             secrets: RapidSecrets { seed, secrets },
-            pauses: Table::new(Levels::new(pauses, PAUSES_SHARE, memory)),
+            pauses,
+            notes,
+            refund_span: marks::refund_span(policies),
             label: if name.is_empty() { policies[0].to_string() } else { format!("{name:?}") },
             warned: AtomicBool::new(false),
         })
@@ -157,33 +167,6 @@ impl Local {
             );
         }
     }
-
-    /// Asks the table of paused keys. `until` is the time to extend a pause to, if forced.
-    fn ask_gate<R: Report>(&self, key: Tag, until: u64, action: Action) -> R {
-        let clock = || {
-            let now = self.clock.now();
-            Moment { now, dated: now, tuning: 0 }
-        };
-        self.pauses.decide(key, &Request::new(&Gate, until, action, clock), || self.overflowed())
-    }
-
-    /// The time until which this key is paused, if that is still to come.
-    #[inline]
-    fn paused_until(&self, key: Tag) -> Option<u64> {
-        if !self.control.may_be_paused() {
-            return None;
-        }
-        let now = self.clock.now();
-        let (mut until, any_key_until) = self.control.pauses(now);
-        if now < any_key_until {
-            // Calls with no key have the same pause table, under a tag that stands for them.
-            let gate: request::Quote = self.ask_gate(Tag::live(key.0), 1, Action::Peek);
-            if gate.reading.wait > 0 {
-                until = until.max(gate.now + gate.reading.wait);
-            }
-        }
-        (until > now).then_some(until)
-    }
 }
 
 #[inline(always)]
@@ -219,17 +202,11 @@ impl Store for Local {
 
     fn reset(&self, key: Option<KeyId>) -> Result<()> {
         let key = key.map(tag);
-        let notes = key
-            .map_or(self.control.all_notes(), |key| std::slice::from_ref(self.control.notes(key)));
-        // Counted before and after, so that no admission from before or during it can be refunded.
-        let count = || notes.iter().for_each(|notes| _ = notes.resets.fetch_add(1, Relaxed));
-        count();
+        // Before and after, so that no admission from before or during it can be refunded.
+        self.void_refunds(key);
         self.limits.iter().for_each(|limit| limit.reset(key));
-        count();
-        limit::reset(&self.pauses, &Gate, key.map(|key| Tag::live(key.0)));
-        if key.is_none() {
-            self.control.paused.store(0, Relaxed);
-        }
+        self.void_refunds(key);
+        self.resume(key);
         Ok(())
     }
 
@@ -239,7 +216,7 @@ impl Store for Local {
             None => _ = self.control.paused.fetch_max(until, Relaxed),
             Some(key) => {
                 self.control.keys_paused.fetch_max(until, Relaxed);
-                self.ask_gate::<bool>(Tag::live(tag(key).0), until, Action::Force);
+                self.raise(tag(key), Mark::Paused, until);
             }
         }
         Ok(())

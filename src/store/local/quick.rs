@@ -57,7 +57,7 @@ impl Local {
     #[inline(always)]
     pub(crate) fn take(&self, key: KeyId, cost: u64) -> Option<(Reading, u64)> {
         let (limit, key) = (self.only_limit()?, tag(key));
-        let generation = self.control.notes(key).resets.load(Relaxed);
+        let generation = self.control.generation.load(Relaxed);
         Some((self.read(limit, key, cost), generation))
     }
 

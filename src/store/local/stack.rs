@@ -10,10 +10,11 @@ use super::{
     Local,
     cell::Tag,
     limit::{Limit, Refund},
+    marks::Mark,
     request::{Action, Date, Quote, Report},
 };
 use crate::{
-    algorithm::{Algorithm, NEVER, Receipt, with_algorithm},
+    algorithm::{Algorithm, AnyAlgorithm, NEVER, Receipt, with_algorithm},
     policy::TALLEST_STACK,
     store::{Mode, Outcome},
     sync::{Backoff, Ordering::Relaxed},
@@ -23,7 +24,7 @@ impl Local {
     /// Decides and counts. The first limit needs no asking: if it refuses, nothing was charged.
     #[inline(never)]
     pub(super) fn allow_stacked(&self, key: Tag, cost: u64) -> bool {
-        let generation = self.control.notes(key).resets.load(Relaxed);
+        let generation = self.control.generation.load(Relaxed);
         let fits = |limit| self.ask(limit, key, cost, Action::Peek, Date::NOW);
         let receipts = &mut SmallVec::<[Option<Receipt>; TALLEST_STACK]>::new();
         let allowed = self.paused_until(key).is_none()
@@ -36,7 +37,7 @@ impl Local {
     #[inline]
     pub(super) fn decide_stack(&self, key: Tag, costs: &[u64], mode: Mode) -> Outcome {
         // Read before charging, so that a reset at any later time voids the refund.
-        let generation = self.control.notes(key).resets.load(Relaxed);
+        let generation = self.control.generation.load(Relaxed);
         let mut outcome = Outcome { generation, ..Outcome::default() };
         match (mode, &*self.limits) {
             (Mode::Take { lateness }, [limit]) if self.paused_until(key).is_none() => {
@@ -85,7 +86,12 @@ impl Local {
                             .iter_mut()
                             .for_each(|it| it.wait = it.wait.min(crowded));
                     }
-                    self.control.notes(key).booked.fetch_max(ready, Relaxed);
+                    // Only a token bucket's refund looks at the mark.
+                    let is_bucket =
+                        |it: &Limit| matches!(it.algorithm, AnyAlgorithm::TokenBucket(_));
+                    if wait > 0 && self.limits.iter().any(is_bucket) {
+                        self.raise(key, Mark::Booked, ready);
+                    }
                     Date::From(ready)
                 }
                 _ => return,
@@ -129,6 +135,7 @@ impl Local {
 
     /// Gives back part of an admission, unless the key has been reset since, which forgave it.
     pub(super) fn refund(&self, limit: &Limit, key: Tag, refund: Refund, generation: u64) {
-        limit.refund(key, refund, &self.clock, self.control.notes(key), generation);
+        let was_reset = || self.was_reset_since(key, generation);
+        limit.refund(key, refund, &self.clock, || self.mark(key, Mark::Booked), was_reset);
     }
 }

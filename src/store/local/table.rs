@@ -100,6 +100,12 @@ impl Table {
         self.find_known(tag)
     }
 
+    /// The state of the key's slot or, if it has none, of its overflow cell.
+    pub(super) fn state(&self, tag: Tag) -> u64 {
+        let own = self.find(tag).and_then(|cell| cell.load());
+        own.or_else(|| self.levels.overflow()?.shared_cell(tag).load()).unwrap_or(0)
+    }
+
     /// Every live slot and overflow cell.
     pub(super) fn cells(&self) -> impl Iterator<Item = Tenancy<'_>> {
         let slots =

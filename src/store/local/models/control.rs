@@ -165,6 +165,8 @@ fn a_refund_leaves_a_warm_up_no_warmer_than_it_was() {
 #[test]
 fn a_refund_that_a_reset_overtakes_mints_nothing() {
     explore_each(bursting(2), 3, |model, key| {
+        // Gives the key's mark its slot. Inserting one has models of its own.
+        model.local.reset(Some(key)).unwrap();
         let forgiven = model.admit(key, 1);
         let ((), taken) = model.race(
             move |it| it.settle(key, &forgiven, 0),
