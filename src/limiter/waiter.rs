@@ -107,7 +107,7 @@ impl Waiter {
     }
 
     /// Marks the waiter as one of many that the current thread's event loop runs.
-    #[allow(dead_code)]
+    #[cfg(feature = "python")]
     pub(crate) fn on_event_loop(mut self) -> Self {
         self.driver = Some(thread::current().id());
         self

@@ -1,6 +1,6 @@
 //! Where states live. A store makes each verb atomic for one limiter's stack of limits.
 
-#[allow(dead_code, reason = "only the command line uses it")]
+#[cfg_attr(not(feature = "python"), allow(dead_code, reason = "the command line uses it"))]
 pub(crate) mod admin;
 pub(crate) mod local;
 mod open;

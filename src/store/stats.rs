@@ -32,5 +32,6 @@ pub(crate) enum Event {
     Decided { allowed: bool },
     Waited { nanos: u64 },
     Overflowed,
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     Degraded,
 }
