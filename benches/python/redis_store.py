@@ -1,11 +1,12 @@
 """Decisions on one Redis server over loopback, beside limits on the same server."""
 
+import itertools
 import sys
 from pathlib import Path
 
 import limits
 import redis
-from calls import AMPLE, COUNTER, allow, keys
+from calls import AMPLE, COUNTER
 from harness import Row, medians
 from limits import storage, strategies
 from tidegate import FixedWindow, Limiter, SlidingLog, TokenBucket
@@ -14,6 +15,20 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "python"))
 from redis_servers import Server
 
 SECTION = "Redis"
+KEYS = [f"user:{number}" for number in range(1000)]
+
+
+def keys(calls):
+    """Many, so that a log has room for every call."""
+    return itertools.islice(itertools.cycle(KEYS), calls)
+
+
+def allow(limiter):
+    def case(calls):
+        for key in keys(calls):
+            limiter.allow(key)
+
+    return case
 
 
 def hit(server, strategy, rate):
