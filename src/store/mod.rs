@@ -6,7 +6,7 @@ pub(crate) mod local;
 mod open;
 #[cfg(feature = "redis")]
 mod redis;
-mod shm;
+pub(crate) mod shm;
 mod stats;
 
 use std::time::Duration;

@@ -29,8 +29,12 @@ pub struct Stats {
 /// Something that [`Stats`] counts.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Event {
-    Decided { allowed: bool },
-    Waited { nanos: u64 },
+    Decided {
+        allowed: bool,
+    },
+    Waited {
+        nanos: u64,
+    },
     Overflowed,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     Degraded,

@@ -8,7 +8,14 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from tidegate._errors import StoreError
-from tidegate._native import Limiter, ManualClock, _Budgets, _check_shared_memory, _Clients
+from tidegate._native import (
+    Limiter,
+    ManualClock,
+    _Budgets,
+    _Clients,
+    _create_shared_memory,
+    _declared,
+)
 from tidegate._web.rules import Callback, Rule, Stack, parse
 
 OnStoreError: TypeAlias = Literal["local", "allow", "deny", "raise"]
@@ -61,7 +68,7 @@ class Binding:
         """Limits are opened as they are needed, which is too late to hear of a bad store."""
         uri = self.settings.storage_uri
         if self._scheme == "shm":
-            _check_shared_memory(uri)
+            _create_shared_memory(uri, self.settings.max_memory)
         elif self._scheme != "auto":
             # On a manual clock, it is not listed among the store's limits.
             Limiter("1/second", storage_uri=uri, name="start-up", clock=ManualClock())
@@ -74,7 +81,7 @@ class Binding:
         open_in = partial(
             Limiter,
             policies,
-            name=f"{settings.key_prefix}:{name}" if settings.key_prefix else name,
+            name=self._stored(name),
             max_memory=settings.max_memory,
             on_store_error=settings.on_store_error,
             clock=settings.clock,
@@ -90,6 +97,24 @@ class Binding:
         # Threads may race to open it, and must all end up with the same one.
         budgets = _Budgets(limiter, title, settings.headers_enabled)
         return self.opened.setdefault((name, policies), budgets)
+
+    def _stored(self, name: str) -> str:
+        return f"{self.settings.key_prefix}:{name}" if self.settings.key_prefix else name
+
+    def declared(self, names: set[str]) -> list[Limiter]:
+        """Each limit that any sharer of the store has opened under one of these names."""
+        settings, stored = self.settings, set(map(self._stored, names))
+        if not names or self._scheme == "memory":
+            return []
+        try:
+            declared = _declared(settings.storage_uri)
+        except StoreError:
+            if self._scheme != "auto":
+                raise
+            # An automatic store is made with its first limit.
+            return []
+        open_in = partial(Limiter, storage_uri=settings.storage_uri, clock=settings.clock)
+        return [open_in(policies, name=name) for name, policies in declared if name in stored]
 
     def bounded(self, callback: Callback, policies: Stack, where: str) -> Stack:
         """What a callable returned or, if it has returned too many, a limit that refuses all.

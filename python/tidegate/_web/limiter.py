@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from tidegate._auto import automatic_uri
 from tidegate._native import Limiter, ManualClock, _Clients
 from tidegate._web.binding import Binding, OnStoreError, Settings
-from tidegate._web.plans import Route, methods_of, resolve
+from tidegate._web.plans import Meter, Route, methods_of, resolve
 from tidegate._web.rules import (
     Callback,
     KeyCallback,
@@ -178,18 +178,26 @@ class BaseLimiter(ABC, Generic[App]):
         """The core limiter of each limit, of callables only those that this process has seen."""
         limiters = []
         for binding, app in self._apps():
-            for route in self._routes(app):
-                for method in sorted(methods_of(route)):
-                    for meter in itertools.chain(*resolve(binding, route, method)):
-                        if not isinstance(meter.rule.limit, Callback):
-                            meter.open(meter.rule.limit)
+            for meter in self._meters(binding, app):
+                if not isinstance(meter.rule.limit, Callback):
+                    meter.open(meter.rule.limit)
             limiters += [budgets.limiter for budgets in list(binding.opened.values())]
         return limiters
 
     def reset(self) -> None:
-        """Forgets what every key has spent of `limiters()`, for every sharer of the store."""
-        for limiter in self.limiters():
+        """Forgets what every key has spent of every limit, for every sharer of the store."""
+        limiters = self.limiters()
+        for binding, app in self._apps():
+            meters = self._meters(binding, app)
+            names = {it.name for it in meters if isinstance(it.rule.limit, Callback)}
+            limiters += binding.declared(names)
+        for limiter in limiters:
             limiter.reset()
+
+    def _meters(self, binding: Binding, app: App) -> Iterator[Meter]:
+        for route in self._routes(app):
+            for method in sorted(methods_of(route)):
+                yield from itertools.chain(*resolve(binding, route, method))
 
     def _general(self, name: str, limits: Limits | None) -> list[Rule]:
         with naming(name):

@@ -8,21 +8,16 @@ mod tab;
 
 use pyo3::prelude::*;
 
-use crate::{Error, store::admin};
+use crate::store::{Settings, shm};
 
-/// Raises if a `shm://` URI is malformed, or there is no place for its store. It adds nothing to it.
+/// Makes the store of a `shm://` URI if it is new, or raises why it cannot be used.
 #[pyfunction]
-fn _check_shared_memory(uri: &str) -> PyResult<()> {
-    admin::stores()?;
-    match admin::list(uri) {
-        Err(error @ Error::Invalid(_)) => Err(error.into()),
-        // The store is made with its first limit.
-        _ => Ok(()),
-    }
+fn _create_shared_memory(uri: String, max_memory: u64) -> PyResult<()> {
+    Ok(shm::create(Settings { uri, ..Settings::default() }.split_uri().1, max_memory)?)
 }
 
 pub(super) fn add_classes(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(_check_shared_memory, module)?)?;
+    module.add_function(wrap_pyfunction!(_create_shared_memory, module)?)?;
     module.add_class::<client::Clients>()?;
     module.add_class::<tab::Budgets>()?;
     module.add_class::<tab::FixedCharges>()?;

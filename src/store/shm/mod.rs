@@ -24,8 +24,7 @@ use super::{
 };
 use crate::{Error, Policy, Result, clock::Clock};
 
-/// Opens a limiter, and makes the store if it is new. Only its owner's workers make an automatic
-/// one.
+/// Opens a limiter, and makes the store if it is new.
 pub(super) fn open(
     store: &str,
     name: &str,
@@ -33,9 +32,19 @@ pub(super) fn open(
     policies: &[Policy],
     clock: &Clock,
 ) -> Result<Local> {
+    Local::open(find_or_make(store, max_memory)?, name, policies, clock)
+}
+
+/// Makes the store if it is new, and adds nothing to it.
+#[cfg(feature = "python")]
+pub(crate) fn create(store: &str, max_memory: u64) -> Result<()> {
+    find_or_make(store, max_memory).map(drop)
+}
+
+/// Only its owner's workers make an automatic store.
+fn find_or_make(store: &str, max_memory: u64) -> Result<Arc<Arena>> {
     let store = Name::parse(store)?;
-    let arena = find(&store, store.owner().is_none().then_some((max_memory, "")))?;
-    Local::open(arena, name, policies, clock)
+    find(&store, store.owner().is_none().then_some((max_memory, "")))
 }
 
 /// This user's stores, including any that cannot be opened.

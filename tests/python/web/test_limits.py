@@ -314,6 +314,15 @@ def test_reset_forgets_all_spending(make_site):
     assert site.admitted(2) == 1
 
 
+def test_reset_reaches_a_plan_that_only_another_worker_has_met(make_site):
+    workers = [make_site(storage_uri="shm://plans", key_prefix="shop") for _ in range(2)]
+    for worker in workers:
+        worker.limited(lambda: "1/minute")
+    assert workers[0].admitted(2) == 1
+    workers[1].limiter.reset()
+    assert workers[0].admitted(2) == 1
+
+
 @pytest.mark.parametrize("options", [{}, {"key_func": lambda: "192.0.2.1"}], ids=["plain", "late"])
 def test_two_limiters_on_one_app_are_all_or_nothing(site, options):
     other = site.module.Limiter(app=site.app, clock=site.clock)

@@ -63,6 +63,14 @@ def test_shared_memory_that_cannot_be_had_is_an_error_at_start_up(make_site, tmp
         make_site(storage_uri="shm://app")
 
 
+def test_a_corrupt_store_fails_at_start_up(make_site, tmp_path):
+    make_site(storage_uri="shm://app")
+    (file,) = tmp_path.glob("*/*app.store")
+    file.with_name(file.name.replace("app", "broken")).write_text("not a store")
+    with pytest.raises(OSError, match="broken"):
+        make_site(storage_uri="shm://broken")
+
+
 def test_the_app_in_place_of_key_func_is_explained(site):
     with pytest.raises(TypeError, match="app=app"):
         site.module.Limiter(site.app)
