@@ -51,13 +51,15 @@ impl Anchor {
 
     #[inline(always)]
     fn now(&self, source: &impl Source) -> u64 {
-        if self.span.get() != 0 {
-            let elapsed = source.cycles().wrapping_sub(self.cycles.get());
-            if elapsed < self.span.get() {
-                return self.clamp(self.nanos.get() + ((elapsed * self.scale.get()) >> 32));
-            }
-        }
-        self.renew(source)
+        self.extrapolate(source).unwrap_or_else(|| self.renew(source))
+    }
+
+    #[inline(always)]
+    fn extrapolate(&self, source: &impl Source) -> Option<u64> {
+        let span = Some(self.span.get()).filter(|span| *span != 0)?;
+        let elapsed = source.cycles().wrapping_sub(self.cycles.get());
+        (elapsed < span)
+            .then(|| self.clamp(self.nanos.get() + ((elapsed * self.scale.get()) >> 32)))
     }
 
     #[inline(never)]
@@ -148,9 +150,16 @@ impl Source for Machine {
     }
 }
 
+thread_local!(static ANCHOR: Anchor = const { Anchor::new() });
+
+/// The time, unless it has to come from the OS.
+#[inline(always)]
+pub(super) fn now_if_quick() -> Option<u64> {
+    ANCHOR.with(|anchor| anchor.extrapolate(&Machine))
+}
+
 #[inline(always)]
 pub(super) fn now() -> u64 {
-    thread_local!(static ANCHOR: Anchor = const { Anchor::new() });
     ANCHOR.with(|anchor| anchor.now(&Machine))
 }
 

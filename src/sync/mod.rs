@@ -3,7 +3,7 @@
 
 pub(crate) use std::sync::atomic::Ordering;
 
-pub(crate) use imp::{AtomicU64, AtomicU128, Backoff, Packed, fence};
+pub(crate) use imp::{AtomicU64, AtomicU128, Packed, back_off, fence};
 #[cfg(all(test, tidegate_loom))]
 pub(crate) use imp::{explore, explore_without_stale_loads};
 
@@ -62,19 +62,13 @@ mod imp {
     // `atomic` would otherwise fall back to a spinlock.
     const _: () = assert!(Packed::<u64>::is_lock_free());
 
-    /// Bounded spinning after a lost race. It waits for nobody, so it keeps a loop lock-free.
-    pub(crate) struct Backoff(crossbeam_utils::Backoff);
-
-    impl Backoff {
-        #[inline(always)]
-        pub(crate) fn new() -> Self {
-            Self(crossbeam_utils::Backoff::new())
-        }
-
-        #[cold]
-        pub(crate) fn spin(&self) {
-            self.0.spin();
-        }
+    /// Spins for a microsecond or two after a lost race, so that the winner makes many decisions
+    /// before the cache line moves again. It waits for nobody, so a loop around it is lock-free.
+    #[cold]
+    pub(crate) fn back_off() {
+        // Each spin is twice as long as the last: 63 pauses in all.
+        let backoff = crossbeam_utils::Backoff::new();
+        (0..6).for_each(|_| backoff.spin());
     }
 }
 

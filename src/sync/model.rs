@@ -124,12 +124,4 @@ impl<T: bytemuck::Pod> Packed<T> {
 }
 
 /// It never yields, so a loop that waits for another thread runs into loom's limit on branches.
-pub(crate) struct Backoff;
-
-impl Backoff {
-    pub(crate) fn new() -> Self {
-        Self
-    }
-
-    pub(crate) fn spin(&self) {}
-}
+pub(crate) fn back_off() {}

@@ -41,6 +41,12 @@ impl Control {
         self.paused.load(Relaxed) | self.keys_paused.load(Relaxed) != 0
     }
 
+    /// Whether there is neither a new rate nor a pause, in one branch.
+    #[inline(always)]
+    pub(super) fn is_untouched(&self) -> bool {
+        self.retuned.load(Relaxed) | self.paused.load(Relaxed) | self.keys_paused.load(Relaxed) == 0
+    }
+
     /// Until when the whole limiter, and any single key, is paused. A pause that is over is
     /// cleared, so that it costs later decisions nothing.
     pub(super) fn pauses(&self, now: u64) -> (u64, u64) {

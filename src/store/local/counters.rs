@@ -44,28 +44,33 @@ pub(super) struct Counters {
 unsafe impl Mappable for Counters {}
 
 impl Counters {
+    /// Returns `allowed`, so that a caller can end with this and keep nothing across it.
     #[inline(always)]
-    pub(super) fn decided(&self, allowed: bool, shared_memory: bool) {
+    pub(super) fn decided(&self, allowed: bool, shared_memory: bool) -> bool {
         let number = NUMBER.get();
-        if !shared_memory && let Some(stripe) = self.stripes.get(number) {
-            let count = &stripe.leased[usize::from(allowed)];
-            count.store(count.load(Relaxed) + 1, Relaxed);
-        } else {
-            self.decided_in_common(allowed, number);
-        }
+        let Some(stripe) = self.stripes.get(number).filter(|_| !shared_memory) else {
+            return self.decided_in_common(allowed, number);
+        };
+        let count = &stripe.leased[usize::from(allowed)];
+        count.store(count.load(Relaxed) + 1, Relaxed);
+        allowed
     }
 
-    #[inline]
-    fn decided_in_common(&self, allowed: bool, number: usize) {
+    #[inline(never)]
+    fn decided_in_common(&self, allowed: bool, number: usize) -> bool {
         let number = if number == UNNUMBERED { number_this_thread() } else { number };
         let stripe = number.wrapping_add(fork::process() as usize) % STRIPES;
         self.stripes[stripe].common[usize::from(allowed)].fetch_add(1, Relaxed);
+        allowed
     }
 
     #[inline(always)]
     pub(super) fn record(&self, event: Event, shared_memory: bool) {
         let counter = match event {
-            Event::Decided { allowed } => return self.decided(allowed, shared_memory),
+            Event::Decided { allowed } => {
+                self.decided(allowed, shared_memory);
+                return;
+            }
             Event::Waited { nanos } => {
                 self.wait_micros.fetch_add(nanos.saturating_add(500) / 1_000, Relaxed);
                 &self.waited

@@ -63,7 +63,7 @@ pub(super) struct Limit {
     pub(super) algorithm: AnyAlgorithm,
     head: Mapped<Head>,
     solo_words: Mapped<[AtomicU64]>,
-    table: Table,
+    pub(super) table: Table,
 }
 
 impl Limit {
@@ -78,7 +78,7 @@ impl Limit {
     }
 
     #[inline(always)]
-    fn solo(&self) -> Solo<'_> {
+    pub(super) fn solo(&self) -> Solo<'_> {
         Solo { state: &self.head.solo, words: &self.solo_words }
     }
 

@@ -116,30 +116,13 @@ impl Local {
     /// Puts one request to one limit.
     #[inline(never)]
     fn ask<R: Report>(&self, limit: &Limit, key: Tag, cost: u64, action: Action, date: Date) -> R {
-        with_algorithm!(&limit.algorithm, it => self.ask_with(limit, it, key, cost, action, |now| date.of(now)))
-    }
-
-    #[inline(always)]
-    fn ask_with<A: Algorithm, R: Report>(
-        &self,
-        limit: &Limit,
-        algorithm: &A,
-        key: Tag,
-        cost: u64,
-        action: Action,
-        date: impl Fn(u64) -> u64 + Copy,
-    ) -> R {
-        let request = Request::new(
-            algorithm,
-            cost,
-            action,
-            #[inline(always)]
-            move || {
+        with_algorithm!(&limit.algorithm, algorithm => {
+            let clock = || {
                 let at = self.moment(limit, algorithm.declared());
-                Moment { dated: date(at.now), ..at }
-            },
-        );
-        limit.decide(key, &request, || self.overflowed())
+                Moment { dated: date.of(at.now), ..at }
+            };
+            limit.decide(key, &Request::new(algorithm, cost, action, clock), || self.overflowed())
+        })
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use crate::{
     algorithm::{Algorithm, Cell, Moment, Receipt},
     store::Reading,
-    sync::{AtomicU64, Backoff},
+    sync::{AtomicU64, back_off},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -174,20 +174,26 @@ impl<'a, A: Algorithm, C: Fn() -> Moment> Request<'a, A, C> {
     /// has passed to another key.
     #[inline(always)]
     pub(super) fn run<R: Report>(&self, cell: &impl Cell) -> Option<(R, bool)> {
-        let backoff = Backoff::new();
         loop {
-            let state = cell.load()?;
-            let (view, verdict, report) = self.judge(state, cell.words());
-            if verdict.charges {
-                let next = self.algorithm.charge(&view, self.cost);
-                if self.algorithm.prepare(&view, next, cell) && cell.replace(state, next) {
-                    self.algorithm.finish(&view, self.cost, cell.words());
-                    return Some((report, true));
-                }
-                backoff.spin();
-            } else if !A::READS_WORDS || cell.load() == Some(state) {
-                return Some((report, false));
+            match self.step(cell, cell.load()?) {
+                None => back_off(),
+                decided => return decided,
             }
         }
+    }
+
+    /// Decides on the state that was just loaded from a cell. `None` means that it has changed.
+    #[inline(always)]
+    pub(super) fn step<R: Report>(&self, cell: &impl Cell, state: u64) -> Option<(R, bool)> {
+        let (view, verdict, report) = self.judge(state, cell.words());
+        if !verdict.charges {
+            return (!A::READS_WORDS || cell.load() == Some(state)).then_some((report, false));
+        }
+        let next = self.algorithm.charge(&view, self.cost);
+        if !(self.algorithm.prepare(&view, next, cell) && cell.replace(state, next)) {
+            return None;
+        }
+        self.algorithm.finish(&view, self.cost, cell.words());
+        Some((report, true))
     }
 }

@@ -17,21 +17,27 @@ use crate::{
     algorithm::{Algorithm, AnyAlgorithm, NEVER, Receipt, with_algorithm},
     policy::TALLEST_STACK,
     store::{Mode, Outcome},
-    sync::{Backoff, Ordering::Relaxed},
+    sync::{Ordering::Relaxed, back_off},
 };
 
 impl Local {
-    /// Decides and counts. The first limit needs no asking: if it refuses, nothing was charged.
+    /// Decides and counts, whatever the limiter.
     #[inline(never)]
-    pub(super) fn allow_stacked(&self, key: Tag, cost: u64) -> bool {
-        let generation = self.control.generation.load(Relaxed);
-        let fits = |limit| self.ask(limit, key, cost, Action::Peek, Date::NOW);
-        let receipts = &mut SmallVec::<[Option<Receipt>; TALLEST_STACK]>::new();
+    pub(super) fn allow_generally(&self, key: Tag, cost: u64) -> bool {
         let allowed = self.paused_until(key).is_none()
-            && self.limits[1..].iter().all(fits)
-            && self.charge_all(key, &[cost; TALLEST_STACK], generation, Date::NOW, receipts);
-        self.control.counters.decided(allowed, self.shared);
-        allowed
+            && match &*self.limits {
+                [limit] => self.ask(limit, key, cost, Action::Take, Date::NOW),
+                _ => self.allow_stacked(key, cost),
+            };
+        self.control.counters.decided(allowed, self.shared)
+    }
+
+    /// The first limit needs no asking: if it refuses, nothing was charged.
+    fn allow_stacked(&self, key: Tag, cost: u64) -> bool {
+        let generation = self.control.generation.load(Relaxed);
+        let receipts = &mut SmallVec::<[Option<Receipt>; TALLEST_STACK]>::new();
+        self.limits[1..].iter().all(|limit| self.ask(limit, key, cost, Action::Peek, Date::NOW))
+            && self.charge_all(key, &[cost; TALLEST_STACK], generation, Date::NOW, receipts)
     }
 
     #[inline]
@@ -51,7 +57,6 @@ impl Local {
 
     #[inline(never)]
     fn decide_in_two_steps(&self, key: Tag, costs: &[u64], mode: Mode, outcome: &mut Outcome) {
-        let backoff = Backoff::new();
         loop {
             let paused = self.paused_until(key).unwrap_or(0);
             let (mut ready, mut crowded, mut now) = (0, 0, 0);
@@ -100,7 +105,7 @@ impl Local {
                 outcome.delay = ready.saturating_sub(now);
                 return;
             }
-            backoff.spin();
+            back_off();
         }
     }
 

@@ -81,7 +81,7 @@ impl Table {
 
     /// The key's slot, if it is live on a level that this process knows.
     #[inline(always)]
-    fn find_known(&self, tag: Tag) -> Option<Tenancy<'_>> {
+    pub(super) fn find_known(&self, tag: Tag) -> Option<Tenancy<'_>> {
         for (level, region) in self.levels.newest_first(self.levels.known()) {
             for (index, slot) in region.probe(tag, level) {
                 match slot.tag() {
