@@ -60,7 +60,8 @@ impl Scale {
     /// The credit of `tokens`, saturating.
     #[inline(always)]
     pub(crate) fn credit(&self, tokens: u64) -> u64 {
-        tokens.min(self.most) * self.token
+        // `most` is never zero. Saying so lets a cost of one compile to nothing.
+        tokens.min(self.most.max(1)) * self.token
     }
 
     /// The credit that `nanos` earn at the declared rate, if it is not too much.

@@ -7,7 +7,7 @@
 
 use std::{
     cell::Cell,
-    sync::atomic::{AtomicU8, Ordering::Relaxed},
+    sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
 };
 
 use super::os;
@@ -71,14 +71,22 @@ impl Anchor {
         // one, when the thread was descheduled, the next call anchors instead.
         let (before, nanos, cycles) = (source.cycles(), source.nanos(), source.cycles());
         if self.span.get() == 0 || cycles.wrapping_sub(before) < self.span.get() / PROMPT {
-            self.calibrate(cycles, nanos);
+            self.calibrate(cycles, nanos, source.known_scale());
             self.cycles.set(cycles);
             self.nanos.set(nanos);
         }
         self.clamp(nanos)
     }
 
-    fn calibrate(&self, cycles: u64, nanos: u64) {
+    fn calibrate(&self, cycles: u64, nanos: u64, known: &AtomicU64) {
+        // A new thread starts from what another has found, since it may not live long.
+        if self.scale.get() == 0
+            && let scale @ 1.. = known.load(Relaxed)
+        {
+            self.calibration.set((cycles, nanos));
+            self.scale.set(scale);
+            self.span.set((SPAN << 32) / scale);
+        }
         let (first_cycles, first_nanos) = self.calibration.get();
         let elapsed = nanos.saturating_sub(first_nanos);
         if elapsed < CALIBRATION {
@@ -94,6 +102,7 @@ impl Anchor {
         let scale = scale - scale / TOLERANCE;
         let agrees = scale.abs_diff(self.scale.replace(scale)) < scale / TOLERANCE;
         self.span.set(if agrees { (SPAN << 32) / scale } else { 0 });
+        known.store(if agrees { scale } else { 0 }, Relaxed);
     }
 
     #[inline(always)]
@@ -107,12 +116,16 @@ impl Anchor {
 /// The two clocks that an [`Anchor`] links. Tests supply ones that misbehave.
 trait Source {
     fn trustworthy(&self) -> bool;
+    /// The scale of the latest calibration on any thread, or zero if that disagreed with the one
+    /// before. `Relaxed`: it guards no data, and each thread goes on to check it.
+    fn known_scale(&self) -> &AtomicU64;
     fn cycles(&self) -> u64;
     fn nanos(&self) -> u64;
 }
 
 struct Machine;
 
+const HAS_COUNTER: bool = cfg!(all(target_os = "linux", target_arch = "x86_64"));
 const UNKNOWN: u8 = 0;
 const TRUSTED: u8 = 1;
 const UNTRUSTED: u8 = 2;
@@ -125,13 +138,17 @@ static COUNTER: AtomicU8 = AtomicU8::new(UNKNOWN);
 pub(super) fn enable_if_trustworthy() {
     const IN_USE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
     if COUNTER.load(Relaxed) == UNKNOWN {
-        let trusted = cfg!(all(target_os = "linux", target_arch = "x86_64"))
-            && std::fs::read(IN_USE).is_ok_and(|name| name == b"tsc\n");
+        let trusted = HAS_COUNTER && std::fs::read(IN_USE).is_ok_and(|name| name == b"tsc\n");
         COUNTER.store(if trusted { TRUSTED } else { UNTRUSTED }, Relaxed);
     }
 }
 
 impl Source for Machine {
+    fn known_scale(&self) -> &AtomicU64 {
+        static SCALE: AtomicU64 = AtomicU64::new(0);
+        &SCALE
+    }
+
     fn trustworthy(&self) -> bool {
         COUNTER.load(Relaxed) == TRUSTED
     }
@@ -152,9 +169,12 @@ impl Source for Machine {
 
 thread_local!(static ANCHOR: Anchor = const { Anchor::new() });
 
-/// The time, unless it has to come from the OS.
+/// The time, unless it has to come from the OS on a system where it usually does not.
 #[inline(always)]
 pub(super) fn now_if_quick() -> Option<u64> {
+    if !HAS_COUNTER {
+        return Some(now());
+    }
     ANCHOR.with(|anchor| anchor.extrapolate(&Machine))
 }
 

@@ -39,7 +39,10 @@ impl Clock {
     pub(crate) fn now_if_quick(&self) -> Option<u64> {
         match self {
             Self::System => cycles::now_if_quick(),
-            Self::Manual(clock) => Some(clock.nanos()),
+            Self::Manual(clock) => {
+                unlikely();
+                Some(clock.nanos())
+            }
         }
     }
 
@@ -56,6 +59,11 @@ impl Clock {
         }
     }
 }
+
+/// Moves the branch that calls it out of the straight path.
+#[cold]
+#[inline(always)]
+fn unlikely() {}
 
 /// A duration in nanoseconds, saturating at 584 years.
 pub(crate) fn nanos(duration: Duration) -> u64 {

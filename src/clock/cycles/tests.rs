@@ -15,6 +15,7 @@ struct Fake {
     preemption: Cell<u64>,
     os_reads: Cell<u64>,
     trustworthy: bool,
+    known_scale: AtomicU64,
 }
 
 impl Fake {
@@ -27,6 +28,7 @@ impl Fake {
             preemption: Cell::new(0),
             os_reads: Cell::new(0),
             trustworthy: true,
+            known_scale: AtomicU64::new(0),
         }
     }
 
@@ -71,6 +73,10 @@ impl Fake {
 }
 
 impl Source for Fake {
+    fn known_scale(&self) -> &AtomicU64 {
+        &self.known_scale
+    }
+
     fn trustworthy(&self) -> bool {
         self.trustworthy
     }
@@ -189,4 +195,11 @@ fn the_real_clock_never_runs_backwards_or_strays_from_the_os() {
         assert!(time >= last && time + SPAN >= before && time <= after + SPAN);
         last = time;
     }
+}
+
+#[test]
+fn a_new_thread_uses_the_counter_at_once() {
+    let machine = Fake::new();
+    machine.calibrated();
+    machine.assert_tracked_cheaply(&Anchor::new());
 }

@@ -56,6 +56,7 @@ impl Counters {
         allowed
     }
 
+    #[cold]
     #[inline(never)]
     fn decided_in_common(&self, allowed: bool, number: usize) -> bool {
         let number = if number == UNNUMBERED { number_this_thread() } else { number };
