@@ -20,6 +20,9 @@ use super::{
 const SLACK: Duration = Duration::from_millis(1);
 /// A connection that was used this recently is taken to be open.
 const WARM: Duration = Duration::from_millis(1);
+/// How long a reply is polled for before the thread sleeps.
+#[cfg(unix)]
+const POLL: Duration = Duration::from_micros(100);
 /// Firewalls drop idle connections without a word, so older ones are not trusted.
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
 
@@ -44,7 +47,7 @@ impl Connection {
             }
             _ => None,
         };
-        let socket = Timed { socket, deadline, timeout: None };
+        let socket = Timed { socket, deadline, timeout: None, rest: 0, misses: 0 };
         let mut connection = Self { socket, tls, parser: Parser::new(), used: Instant::now() };
         connection.log_in(login, deadline).map_err(|failure| match failure.kind {
             Kind::Lost => Failure { kind: Kind::Down, ..failure },
@@ -156,13 +159,38 @@ fn dial(address: &Address, deadline: Instant) -> io::Result<Socket> {
 
 /// A socket whose reads and writes end at a deadline, however many it takes and whatever signals
 /// arrive.
+#[cfg_attr(not(unix), allow(dead_code, reason = "only Unix polls"))]
 struct Timed {
     socket: Socket,
     deadline: Instant,
     timeout: Option<Duration>,
+    /// How many reads will not poll. It doubles with each poll in vain, so that a distant server
+    /// or a busy machine wastes next to nothing.
+    rest: u32,
+    misses: u32,
 }
 
 impl Timed {
+    /// Waits awake for a reply, since being woken can take as long as a nearby server does. It never
+    /// yields, which on a busy machine would cost a whole time slice.
+    #[cfg(unix)]
+    fn poll_briefly(&mut self) {
+        if let Some(rest) = self.rest.checked_sub(1) {
+            self.rest = rest;
+            return;
+        }
+        let (started, flags) = (Instant::now(), libc::MSG_PEEK | libc::MSG_DONTWAIT);
+        let peek = || self.socket.recv_with_flags(&mut [MaybeUninit::uninit()], flags);
+        while peek().is_err_and(|cause| cause.kind() == ErrorKind::WouldBlock) {
+            if started.elapsed() > POLL {
+                self.misses = (self.misses + 1).min(8);
+                self.rest = 1 << self.misses;
+                return;
+            }
+        }
+        self.misses = self.misses.saturating_sub(1);
+    }
+
     fn run<T>(&mut self, mut operation: impl FnMut(&Socket) -> io::Result<T>) -> io::Result<T> {
         loop {
             // It tries even when late: the reply may be there, and this process the slow one.
@@ -184,6 +212,8 @@ impl Timed {
 
 impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        #[cfg(unix)]
+        self.poll_briefly();
         self.run(|mut socket| socket.read(buffer))
     }
 }
