@@ -146,3 +146,26 @@ impl Line {
         u128::from(time) * u128::from(self.slope)
     }
 }
+
+/// The methods of `Algorithm` that are the same for everything with a `scale` field.
+macro_rules! on_credit {
+    () => {
+        #[inline(always)]
+        fn declared(&self) -> super::Tuning {
+            self.scale.declared()
+        }
+
+        fn retune(&self, rate: crate::Rate, at: Moment) -> Result<super::Tuning, String> {
+            self.scale.retune(rate, at)
+        }
+
+        fn count(&self, tuning: super::Tuning) -> f64 {
+            self.scale.count(tuning)
+        }
+
+        fn horizon(&self, at: Moment) -> u64 {
+            Line::new(at.tuning).horizon(at.now)
+        }
+    };
+}
+pub(super) use on_credit;

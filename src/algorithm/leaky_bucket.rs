@@ -1,11 +1,11 @@
 //! The leaky bucket: each call pushes the next turn back by its cost.
 
 use super::{
-    Algorithm, Balance, Cell, Moment, NEVER, Receipt, Tuning,
-    credit::{Line, Scale},
+    Algorithm, Balance, Cell, Moment, NEVER, Receipt,
+    credit::{Line, Scale, on_credit},
     pace::{self, Turn},
 };
-use crate::{Rate, policy, sync::AtomicU64};
+use crate::{policy, sync::AtomicU64};
 
 pub(crate) struct LeakyBucket {
     pub(crate) scale: Scale,
@@ -33,18 +33,7 @@ impl LeakyBucket {
 impl Algorithm for LeakyBucket {
     type View = Turn;
 
-    #[inline(always)]
-    fn declared(&self) -> Tuning {
-        self.scale.declared()
-    }
-
-    fn retune(&self, rate: Rate, at: Moment) -> Result<Tuning, String> {
-        self.scale.retune(rate, at)
-    }
-
-    fn count(&self, tuning: Tuning) -> f64 {
-        self.scale.count(tuning)
-    }
+    on_credit!();
 
     #[inline(always)]
     fn view(&self, state: u64, _: &[AtomicU64], at: Moment) -> Turn {
@@ -81,10 +70,6 @@ impl Algorithm for LeakyBucket {
 
     fn has_queue(&self) -> bool {
         self.capacity.is_some()
-    }
-
-    fn horizon(&self, at: Moment) -> u64 {
-        Line::new(at.tuning).horizon(at.now)
     }
 
     fn is_idle(&self, state: u64, at: Moment) -> bool {

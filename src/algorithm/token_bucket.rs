@@ -1,10 +1,10 @@
 //! The token bucket. Its state is the credit at which the bucket is full again.
 
 use super::{
-    Algorithm, Balance, Cell, Moment, NEVER, Receipt, Tuning,
-    credit::{Line, Scale},
+    Algorithm, Balance, Cell, Moment, NEVER, Receipt,
+    credit::{Line, Scale, on_credit},
 };
-use crate::{Rate, policy, sync::AtomicU64};
+use crate::{policy, sync::AtomicU64};
 
 pub(crate) struct TokenBucket {
     pub(crate) scale: Scale,
@@ -40,18 +40,7 @@ impl TokenBucket {
 impl Algorithm for TokenBucket {
     type View = View;
 
-    #[inline(always)]
-    fn declared(&self) -> Tuning {
-        self.scale.declared()
-    }
-
-    fn retune(&self, rate: Rate, at: Moment) -> Result<Tuning, String> {
-        self.scale.retune(rate, at)
-    }
-
-    fn count(&self, tuning: Tuning) -> f64 {
-        self.scale.count(tuning)
-    }
+    on_credit!();
 
     #[inline(always)]
     fn view(&self, state: u64, _: &[AtomicU64], at: Moment) -> View {
@@ -88,10 +77,6 @@ impl Algorithm for TokenBucket {
             remaining: left / self.scale.token,
             reset_after: view.line.until(view.now, full),
         }
-    }
-
-    fn horizon(&self, at: Moment) -> u64 {
-        Line::new(at.tuning).horizon(at.now)
     }
 
     fn is_idle(&self, state: u64, at: Moment) -> bool {

@@ -8,12 +8,12 @@
 //! is late or lost leaves the bucket colder.
 
 use super::{
-    Algorithm, Balance, Cell, Moment, NEVER, Receipt, Tuning,
-    credit::{LARGEST, Line, Scale},
+    Algorithm, Balance, Cell, Moment, NEVER, Receipt,
+    credit::{LARGEST, Line, Scale, on_credit},
     pace::{self, Turn},
 };
 use crate::{
-    Rate, policy,
+    policy,
     sync::{AtomicU64, Ordering::*},
 };
 
@@ -98,17 +98,7 @@ impl Algorithm for WarmUp {
         1
     }
 
-    fn declared(&self) -> Tuning {
-        self.scale.declared()
-    }
-
-    fn retune(&self, rate: Rate, at: Moment) -> Result<Tuning, String> {
-        self.scale.retune(rate, at)
-    }
-
-    fn count(&self, tuning: Tuning) -> f64 {
-        self.scale.count(tuning)
-    }
+    on_credit!();
 
     fn view(&self, state: u64, words: &[AtomicU64], at: Moment) -> View {
         let turn = Turn::new(state, at);
@@ -139,10 +129,6 @@ impl Algorithm for WarmUp {
 
     fn balance(&self, view: &View, spent: u64) -> Balance {
         view.turn.balance(self.charge(view, spent))
-    }
-
-    fn horizon(&self, at: Moment) -> u64 {
-        Line::new(at.tuning).horizon(at.now)
     }
 
     fn is_idle(&self, state: u64, at: Moment) -> bool {
