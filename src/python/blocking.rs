@@ -62,16 +62,25 @@ pub(super) fn call_detached<T: Send + 'static>(
         .map_err(|_| PyRuntimeError::new_err("gevent did not run the call"))??)
 }
 
-/// Runs `work`, which nobody needs an answer from, without blocking an event loop.
+/// Runs `work`, which nobody needs an answer from, without blocking an event loop. This
+/// limiter's later decisions come after it.
 pub(super) fn send(
     py: Python<'_>,
     core: &Arc<Core>,
     work: impl FnOnce(&Arc<Core>) -> Result<()> + Send + 'static,
 ) -> PyResult<()> {
     if core.is_remote() && helper!(py, "tidegate._offload", "in_event_loop").call0()?.is_truthy()? {
-        let core = core.clone();
-        helper!(py, "tidegate._offload", "in_background")
-            .call1((Job::new(move || work(&core)),))?;
+        let (changed, core) = (core.clone(), core.clone());
+        core.store().defer(Box::new(move || {
+            if let Err(error) = work(&changed) {
+                log::warn!(target: "tidegate", "a change did not reach the store: {error}");
+            }
+        }));
+        let job = Job::new(move || {
+            core.store().catch_up();
+            Ok(())
+        });
+        helper!(py, "tidegate._offload", "in_background").call1((job,))?;
         return Ok(());
     }
     call(py, core, work)

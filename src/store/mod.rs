@@ -96,6 +96,8 @@ pub(crate) fn duration(nanos: u64) -> Duration {
     if nanos == NEVER { Duration::MAX } else { Duration::from_nanos(nanos) }
 }
 
+pub(crate) type Change = Box<dyn FnOnce() + Send>;
+
 /// The verbs of a store. Slices have one item for each stacked limit, which callers have checked.
 pub(crate) trait Store: Send + Sync {
     /// The digest of a key's bytes.
@@ -109,6 +111,16 @@ pub(crate) trait Store: Send + Sync {
     fn remembered(&self, _key: KeyId, _costs: &[u64]) -> Option<Outcome> {
         None
     }
+
+    /// Takes on a change that the caller cannot wait for. It is made at the next
+    /// [`Self::catch_up`], decision or reset, and must itself call none of those.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    fn defer(&self, change: Change) {
+        change();
+    }
+
+    #[cfg_attr(not(any(feature = "python", feature = "redis")), allow(dead_code))]
+    fn catch_up(&self) {}
 
     /// Corrects an admission to its true `costs`.
     fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()>;

@@ -1,6 +1,7 @@
 //! The Redis store: one script call for each decision, and what to do when there is no answer.
 
 pub(super) mod admin;
+mod backlog;
 mod budget;
 mod chores;
 mod control;
@@ -24,7 +25,7 @@ use self::{
     net::{Client, Failure, Kind, lock},
     sharer::Sharer,
 };
-use super::{Event, KeyId, Mode, Outcome, PerLimit, Reading, Settings, Stats, Store};
+use super::{Change, Event, KeyId, Mode, Outcome, PerLimit, Reading, Settings, Stats, Store};
 use crate::{OnStoreError, Policy, Rate, Result, clock::Clock, rate::SECOND};
 
 /// The wait that `on_store_error="deny"` gives.
@@ -138,6 +139,7 @@ impl Store for Redis {
     }
 
     fn decide(&self, key: KeyId, costs: &[u64], mode: Mode) -> Result<Outcome> {
+        self.catch_up();
         let Self { sharer, .. } = self;
         let refusals = &sharer.process().refusals;
         let recalled = lock(refusals).recall(key, costs, &sharer.clock);
@@ -159,7 +161,16 @@ impl Store for Redis {
     }
 
     fn remembered(&self, key: KeyId, costs: &[u64]) -> Option<Outcome> {
-        lock(&self.sharer.process().refusals).recall(key, costs, &self.sharer.clock).ok()
+        let process = Some(self.sharer.process()).filter(|it| it.backlog.is_empty())?;
+        lock(&process.refusals).recall(key, costs, &self.sharer.clock).ok()
+    }
+
+    fn defer(&self, change: Change) {
+        self.sharer.process().backlog.push(change);
+    }
+
+    fn catch_up(&self) {
+        self.sharer.process().backlog.catch_up();
     }
 
     fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()> {
@@ -182,6 +193,7 @@ impl Store for Redis {
     }
 
     fn reset(&self, key: Option<KeyId>) -> Result<()> {
+        self.catch_up();
         match key {
             Some(key) => self.rewrite(key, true, 0).and_then(|()| self.fallback.reset(key)),
             None => self.sharer.change_control(|control, _| {

@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{
+    backlog::Backlog,
     chores,
     control::Control,
     counts::{Counts, Totals},
@@ -46,6 +47,7 @@ pub(super) struct Sharer {
 pub(super) struct Process {
     known: Mutex<Option<Known>>,
     pub(super) refusals: Mutex<Refusals>,
+    pub(super) backlog: Backlog,
     counts: Counts,
     /// Redis's counts when this process last added to them. It is locked while that goes on.
     totals: Mutex<Totals>,
