@@ -50,8 +50,11 @@ async def wait_async(waiter: _Waiter, remote: bool) -> Decision:
     try:
         while True:
             alarm = loop.create_future()
+            step: Decision | float | None
             if remote:
-                step = await in_thread(partial(waiter.poll, wake), abandon)
+                asks_store, step = waiter.line_up(wake)
+                if asks_store:
+                    step = await in_thread(partial(waiter.poll, wake), abandon)
             else:
                 step = waiter.poll(wake)
             if isinstance(step, Decision):

@@ -1,10 +1,10 @@
 //! This process's waiters, in one line for each key. Only the first in a line asks the store.
 //!
-//! This is the only lock in the crate's own code, and only callers who have to wait take it. Wakers
-//! are woken and dropped outside it, since they may run Python.
+//! On a local store only callers who have to wait take the lock. Wakers are woken and dropped
+//! outside it, since they may run Python.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, AtomicUsize, Ordering::*},
@@ -15,6 +15,7 @@ use std::{
 };
 
 use crate::{
+    algorithm::NEVER,
     rate::MILLISECOND,
     store::{KeyId, PerLimit},
 };
@@ -43,6 +44,11 @@ struct Line {
     queued: PerLimit<u128>,
     /// When the first in line should next be heard from.
     expected: Instant,
+    /// When the first in line can go, or zero if it has not asked yet. It is `None` until somebody
+    /// in this line has been refused: before that the others are only behind a call to the store.
+    due: Option<u64>,
+    /// The deadline and ticket of each place that has a timeout.
+    deadlines: BTreeSet<(u64, u64)>,
 }
 
 pub(super) struct Place {
@@ -50,13 +56,18 @@ pub(super) struct Place {
     pub(super) waker: Waker,
     /// The thread whose event loop runs this waiter, or `None` if it blocks a thread of its own.
     pub(super) driver: Option<ThreadId>,
+    pub(super) deadline: u64,
+    /// The costs ahead, until the waiter has been told them.
+    pub(super) ahead: Option<PerLimit<u64>>,
 }
 
 pub(super) enum Position {
     First,
     Behind {
-        /// The costs ahead, for a waiter who has just joined.
+        /// The costs ahead, once: as soon as the line is known to be waiting.
         ahead: Option<PerLimit<u64>>,
+        /// See [`Line::due`].
+        due: Option<u64>,
         /// Whether this waiter must look now and then for a stall ahead. One on each driver does.
         watches: bool,
     },
@@ -66,16 +77,33 @@ impl Line {
     fn remove(&mut self, ticket: u64) -> Option<Place> {
         let place = self.places.remove(&ticket)?;
         self.queued.iter_mut().zip(&place.costs).for_each(|(sum, cost)| *sum -= u128::from(*cost));
+        self.deadlines.remove(&(place.deadline, ticket));
         Some(place)
     }
 
-    /// The costs ahead of a newcomer, who is last or nearly so.
-    fn ahead_of(&self, ticket: u64) -> PerLimit<u64> {
-        let ahead = |(at, all): (usize, &u128)| {
-            let behind = self.places.range(ticket..).map(|(_, place)| u128::from(place.costs[at]));
-            u64::try_from(all - behind.sum::<u128>()).unwrap_or(u64::MAX)
-        };
-        self.queued.iter().enumerate().map(ahead).collect()
+    fn insert(&mut self, ticket: u64, place: Place) {
+        self.queued.iter_mut().zip(&place.costs).for_each(|(sum, cost)| *sum += u128::from(*cost));
+        if place.deadline != NEVER {
+            self.deadlines.insert((place.deadline, ticket));
+        }
+        self.places.insert(ticket, place);
+    }
+
+    /// Notes when the first can go. Returns the wakers of those who may now have to give up.
+    fn wait_until(&mut self, due: u64) -> Vec<Waker> {
+        if self.due.replace(due).is_some() {
+            let doomed = self.deadlines.range(..(due, 0));
+            return doomed.map(|(_, ticket)| self.places[ticket].waker.clone()).collect();
+        }
+        let mut ahead = PerLimit::from_elem(0u64, self.queued.len());
+        for place in self.places.values_mut() {
+            place.ahead = Some(ahead.clone());
+            ahead
+                .iter_mut()
+                .zip(&place.costs)
+                .for_each(|(sum, cost)| *sum = sum.saturating_add(*cost));
+        }
+        self.places.values().skip(1).map(|place| place.waker.clone()).collect()
     }
 
     fn first(&self) -> Option<(u64, &Place)> {
@@ -94,7 +122,7 @@ impl Line {
         {
             passed.extend(self.remove(ticket));
         }
-        self.expected = Instant::now();
+        (self.expected, self.due) = (Instant::now(), self.due.map(|_| 0));
         passed
     }
 }
@@ -109,32 +137,24 @@ impl Lines {
         self.count.load(Relaxed) > 0 && self.lock().contains_key(&key)
     }
 
-    /// The next ticket. Lines are in the order of their tickets.
-    pub(super) fn draw(&self) -> u64 {
-        self.tickets.fetch_add(1, Relaxed)
-    }
-
-    /// Joins the line if `ticket` is `None`, with the ticket `drawn` or a new one, and says where
-    /// the waiter stands.
-    pub(super) fn stand(
-        &self,
-        key: KeyId,
-        ticket: &mut Option<u64>,
-        drawn: Option<u64>,
-        place: Place,
-    ) -> Position {
+    /// Joins the line if `ticket` is `None`, and says where the waiter stands.
+    pub(super) fn stand(&self, key: KeyId, ticket: &mut Option<u64>, place: Place) -> Position {
         let mut lines = self.lock();
         let line = lines.entry(key).or_insert_with(|| {
             self.count.fetch_add(1, Relaxed);
+            let (places, deadlines) = Default::default();
             let queued = PerLimit::from_elem(0, place.costs.len());
-            Line { places: BTreeMap::new(), queued, expected: Instant::now() }
+            Line { places, queued, expected: Instant::now(), due: None, deadlines }
         });
-        let joins = ticket.is_none();
-        let ticket = *ticket.get_or_insert_with(|| drawn.unwrap_or_else(|| self.draw()));
-        let ahead = joins.then(|| line.ahead_of(ticket));
-        let (driver, replaced) = (place.driver, line.remove(ticket));
-        line.queued.iter_mut().zip(&place.costs).for_each(|(sum, cost)| *sum += u128::from(*cost));
-        line.places.insert(ticket, place);
+        let saturated = |sum: &u128| u64::try_from(*sum).unwrap_or(u64::MAX);
+        let joins_a_wait = ticket.is_none() && line.due.is_some();
+        let ticket = *ticket.get_or_insert_with(|| self.tickets.fetch_add(1, Relaxed));
+        let (driver, mut replaced) = (place.driver, line.remove(ticket));
+        let ahead = match &mut replaced {
+            Some(old) => old.ahead.take(),
+            None => joins_a_wait.then(|| line.queued.iter().map(saturated).collect()),
+        };
+        line.insert(ticket, place);
 
         let passed =
             if line.expected.elapsed() > STALL { line.pass_over(ticket) } else { Vec::new() };
@@ -142,9 +162,11 @@ impl Lines {
         let promoted = promoted.map(|(_, place)| place.waker.clone());
         let position = match line.places.range(..ticket).next_back() {
             None => Position::First,
-            Some((_, before)) => {
-                Position::Behind { ahead, watches: driver.is_none() || before.driver != driver }
-            }
+            Some((_, before)) => Position::Behind {
+                ahead,
+                due: line.due,
+                watches: driver.is_none() || before.driver != driver,
+            },
         };
         drop(lines);
         drop(replaced);
@@ -152,11 +174,13 @@ impl Lines {
         position
     }
 
-    /// Notes that the first in line will be back within `sleep`.
-    pub(super) fn expect(&self, key: KeyId, sleep: Duration) {
-        if let Some(line) = self.lock().get_mut(&key) {
+    /// Notes that the first in line can go at `due`, and will be back within `sleep`.
+    pub(super) fn expect(&self, key: KeyId, due: u64, sleep: Duration) {
+        let wakers = self.lock().get_mut(&key).map(|line| {
             line.expected = Instant::now() + sleep;
-        }
+            line.wait_until(due)
+        });
+        wakers.into_iter().flatten().for_each(Waker::wake);
     }
 
     pub(super) fn leave(&self, key: KeyId, ticket: u64) {
@@ -166,6 +190,7 @@ impl Lines {
         let before = line.places.range(..ticket).next_back().map(|(_, before)| before.driver);
         if before.is_none() {
             line.expected = Instant::now();
+            line.due = line.due.map(|_| 0);
         }
         // The next one is now first, or has to take over watching.
         let next = line.places.range(ticket..).next().filter(|_| before != Some(place.driver));

@@ -187,7 +187,9 @@ impl Core {
     }
 
     pub(crate) fn pause(&self, key: Option<KeyId>, duration: Duration) -> Result<()> {
-        self.store().pause(key, nanos(duration))
+        self.store().pause(key, nanos(duration))?;
+        self.wake(key);
+        Ok(())
     }
 
     pub(crate) fn set_rate(&self, rates: &[Rate]) -> Result<()> {

@@ -30,7 +30,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 #[allow(clippy::large_enum_variant, reason = "a box would allocate for every admission")]
 pub(crate) enum Step {
-    /// Admitted or refused. The waiter has left its line.
+    /// Admitted or refused. The wait is over.
     Done(Decision),
     /// Poll again when woken or, at the latest, after this long.
     Sleep(Option<Duration>),
@@ -44,9 +44,11 @@ pub(crate) struct Waiter {
     started: u64,
     deadline: u64,
     driver: Option<ThreadId>,
-    /// A ticket drawn on arrival, since a remote store's first answers come back in any order.
-    drawn: Option<u64>,
     ticket: Option<u64>,
+    /// Whether it joined its line by [`Self::line_up`], and so stays in it until dropped.
+    lined_up: bool,
+    /// The costs that were ahead of it, until it has judged whether waiting for them is any use.
+    ahead: Option<PerLimit<u64>>,
     /// When the store said to come back, if this waiter has had to wait.
     due: Option<u64>,
 }
@@ -91,8 +93,6 @@ impl Waiter {
     ) -> Result<Self> {
         let (costs, started) = (core.costs(cost)?, core.clock.now());
         let deadline = started.saturating_add(timeout.map_or(NEVER, nanos));
-        // Stepping in ahead of others could take a line past its capacity.
-        let draws = core.is_remote() && core.policies.iter().all(|it| it.capacity().is_none());
         Ok(Self {
             core: core.clone(),
             key,
@@ -100,7 +100,8 @@ impl Waiter {
             started,
             deadline,
             driver: None,
-            drawn: draws.then(|| core.lines.get_or_init(Lines::default).draw()),
+            lined_up: false,
+            ahead: None,
             ticket: None,
             due: None,
         })
@@ -130,11 +131,28 @@ impl Waiter {
         }
     }
 
+    /// Stands in line without asking the store. Returns the sleep, or `None` if it is time to
+    /// [`Self::poll`].
+    ///
+    /// An event loop calls this before each poll of a remote store, and drops the waiter itself.
+    /// Polls run on other threads and finish in any order, so only this keeps its tasks in theirs.
+    #[cfg(any(feature = "python", feature = "tokio"))]
+    pub(crate) fn line_up(&mut self, waker: Waker) -> Option<Option<Duration>> {
+        if self.costs.iter().all(|cost| *cost == 0) {
+            return None;
+        }
+        self.lined_up = true;
+        let (due, watches) = self.stand(waker)?;
+        (!self.must_judge(due)).then(|| self.sleep_behind(due, watches))
+    }
+
     /// Makes what progress it can. It never sleeps, but on a remote store it blocks on the network.
     pub(crate) fn poll(&mut self, waker: impl Fn() -> Waker) -> Result<Step> {
         let step = self.advance(waker);
         if !matches!(step, Ok(Step::Sleep(_))) {
-            self.leave();
+            if !self.lined_up {
+                self.leave();
+            }
             let allowed = matches!(&step, Ok(Step::Done(decision)) if decision.allowed());
             self.core.store().record(Event::Decided { allowed });
             if allowed && self.due.is_some() {
@@ -155,11 +173,8 @@ impl Waiter {
         let core = self.core.clone();
         let lines = core.lines.get_or_init(Lines::default);
         loop {
-            let place = Place { costs: self.costs.clone(), waker: waker(), driver: self.driver };
-            if let Position::Behind { ahead, watches } =
-                lines.stand(self.key, &mut self.ticket, self.drawn, place)
-            {
-                return self.wait_behind(ahead, watches);
+            if let Some((due, watches)) = self.stand(waker()) {
+                return self.wait_behind(due, watches);
             }
             // With the fence in `Lines::wake`, so that no refund or new rate goes unnoticed.
             fence(SeqCst);
@@ -169,34 +184,68 @@ impl Waiter {
             }
             let mode = Mode::Take { lateness: lines.lateness(self.key, || now) };
             let outcome = core.store().decide(self.key, &self.costs, mode)?;
-            if outcome.wait() == 0 || self.is_hopeless(&outcome) {
+            let is_crowded = self.due.is_none() && self.is_crowded(&outcome, &[]);
+            if outcome.wait() == 0 || self.is_hopeless(&outcome) || is_crowded {
                 return Ok(self.done(outcome));
             }
             let due = *self.due.insert(now.saturating_add(outcome.wait()));
-            if let Clock::Manual(clock) = &core.clock {
-                clock.advance_to(Duration::from_nanos(due));
-                continue;
-            }
             let sleep = Duration::from_nanos(outcome.wait()).min(LONGEST_SLEEP);
-            lines.expect(self.key, sleep);
-            return Ok(Step::Sleep(Some(sleep)));
+            lines.expect(self.key, due, sleep);
+            match &core.clock {
+                Clock::Manual(clock) => clock.advance_to(Duration::from_nanos(due)),
+                Clock::System => return Ok(Step::Sleep(Some(sleep))),
+            }
         }
     }
 
-    fn wait_behind(&mut self, ahead: Option<PerLimit<u64>>, watches: bool) -> Result<Step> {
-        let left = self.deadline.saturating_sub(self.core.clock.now());
-        if ahead.is_some() || left == 0 {
-            let ahead = ahead.unwrap_or_default();
+    /// Takes or keeps its place. If that is not the first, returns when the first is due, if it is
+    /// waiting, and whether this waiter watches for a stall.
+    fn stand(&mut self, waker: Waker) -> Option<(Option<u64>, bool)> {
+        let Self { driver, deadline, .. } = *self;
+        let place = Place { costs: self.costs.clone(), waker, driver, deadline, ahead: None };
+        let lines = self.core.lines.get_or_init(Lines::default);
+        let Position::Behind { ahead, due, watches } =
+            lines.stand(self.key, &mut self.ticket, place)
+        else {
+            return None;
+        };
+        self.ahead = ahead.or(self.ahead.take());
+        Some((due, watches))
+    }
+
+    fn is_out_of_time(&self, due: Option<u64>) -> bool {
+        due.is_some_and(|due| due > self.deadline || self.core.clock.now() >= self.deadline)
+    }
+
+    /// Whether it may have to give up, which takes a look at the store.
+    fn must_judge(&self, due: Option<u64>) -> bool {
+        self.ahead.is_some() || self.is_out_of_time(due)
+    }
+
+    fn wait_behind(&mut self, due: Option<u64>, watches: bool) -> Result<Step> {
+        if self.must_judge(due) {
+            let ahead = self.ahead.take().unwrap_or_default();
             let mut outcome = self.forecast(&ahead)?;
-            if left == 0 || self.is_hopeless(&outcome) || self.is_crowded(&outcome, &ahead) {
+            if self.is_out_of_time(due)
+                || self.is_hopeless(&outcome)
+                || self.is_crowded(&outcome, &ahead)
+            {
                 // The permits may be there, but they are for those ahead.
-                outcome.readings[0].wait = outcome.readings[0].wait.max(1);
+                let first_waits = due.unwrap_or(0).saturating_sub(self.core.clock.now());
+                outcome.readings[0].wait = outcome.readings[0].wait.max(first_waits).max(1);
                 return Ok(self.done(outcome));
             }
         }
-        self.due.get_or_insert(NEVER);
-        let timeout = (self.deadline != NEVER).then(|| Duration::from_nanos(left));
-        Ok(Step::Sleep(timeout.into_iter().chain(watches.then_some(STALL)).min()))
+        Ok(Step::Sleep(self.sleep_behind(due, watches)))
+    }
+
+    /// No timeout runs out behind a mere call to the store, or `timeout=0` would refuse a caller
+    /// for whom there are permits.
+    fn sleep_behind(&mut self, due: Option<u64>, watches: bool) -> Option<Duration> {
+        self.due = self.due.or(due.map(|_| NEVER));
+        let left = Duration::from_nanos(self.deadline.saturating_sub(self.core.clock.now()));
+        let timeout = (due.is_some() && self.deadline != NEVER).then_some(left);
+        timeout.into_iter().chain(watches.then_some(STALL)).min()
     }
 
     /// A peek whose waits are the least that this waiter's can be, once those ahead are served.

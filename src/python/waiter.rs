@@ -58,13 +58,21 @@ impl Waiter {
         let mut waiter = self.swap(None).ok_or_else(|| invalid!("this wait is over"))?;
         let waker = Waker::from(Arc::new(Callback(wake)));
         let poll = move || Ok((waiter.poll(|| waker.clone())?, waiter));
-        match if self.remote { blocking::call_detached(py, poll)? } else { poll()? } {
-            (Step::Done(decision), _) => Decision::from(admitted(decision)?).into_bound_py_any(py),
-            (Step::Sleep(duration), waiter) => {
-                self.swap(Some(waiter));
-                duration.map(|it| it.as_secs_f64()).into_bound_py_any(py)
-            }
+        let (step, waiter) = if self.remote { blocking::call_detached(py, poll)? } else { poll()? };
+        self.swap(Some(waiter));
+        match step {
+            Step::Done(decision) => Decision::from(admitted(decision)?).into_bound_py_any(py),
+            Step::Sleep(duration) => duration.map(|it| it.as_secs_f64()).into_bound_py_any(py),
         }
+    }
+
+    /// For an event loop, before each poll of a remote store. Returns whether to poll, and if not,
+    /// the sleep.
+    fn line_up(&self, wake: Py<PyAny>) -> PyResult<(bool, Option<f64>)> {
+        let mut waiter = self.swap(None).ok_or_else(|| invalid!("this wait is over"))?;
+        let sleep = waiter.line_up(Arc::new(Callback(wake)).into());
+        self.swap(Some(waiter));
+        Ok((sleep.is_none(), sleep.flatten().map(|it| it.as_secs_f64())))
     }
 
     /// Leaves the line.

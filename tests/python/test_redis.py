@@ -9,7 +9,17 @@ import textwrap
 
 import pytest
 from redis_servers import Server, cluster, eventually
-from tidegate import FixedWindow, Limiter, SlidingLog, SlidingWindow, StoreError, TokenBucket
+from tidegate import (
+    FixedWindow,
+    LeakyBucket,
+    Limiter,
+    ManualClock,
+    RateLimited,
+    SlidingLog,
+    SlidingWindow,
+    StoreError,
+    TokenBucket,
+)
 
 # Forking while counts are being sent is part of what is tested.
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -185,3 +195,53 @@ def test_no_message_repr_or_log_shows_the_password(caplog, tmp_path, monkeypatch
     assert [record.levelname for record in ours] == ["WARNING", "INFO"]
     shown = [refused.value, malformed.value, failed.value, limiter, caplog.text]
     assert "hunter" not in repr(shown)
+
+
+def test_a_settlement_on_an_event_loop_comes_before_the_next_decision(server):
+    async def main():
+        limiter = strict("10/hour", server.uri)
+        for key in range(100):
+            (await limiter.acquire_async(key)).settle(10)
+            assert not await limiter.check_async(key)
+        for key in range(100, 200):
+            admission = await limiter.acquire_async(key, 10)
+            assert not await limiter.check_async(key)
+            admission.settle(0)
+            assert await limiter.check_async(key)
+
+    asyncio.run(main())
+
+
+def test_tasks_are_released_in_order_and_within_the_limit(server):
+    clock, released = ManualClock(), []
+    limiter = Limiter("4/10s", storage_uri=server.uri, name="order", clock=clock)
+
+    async def task(number, cost):
+        await limiter.acquire_async(cost=cost)
+        released.append((number, clock.now()))
+
+    async def main():
+        await asyncio.gather(*map(task, range(9), [1, 4, 1, 1, 1, 1, 2, 2, 1]))
+
+    asyncio.run(main())
+    assert released == list(enumerate([0, 10, 20, 20, 20, 20, 30, 30, 40]))
+
+
+def test_tasks_that_may_not_wait_get_every_permit_there_is(server):
+    async def main():
+        limiter = strict("50/hour", server.uri)
+        calls = [limiter.acquire_async(timeout=0) for _ in range(80)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert [isinstance(it, RateLimited) for it in asyncio.run(main())] == [False] * 50 + [True] * 30
+
+
+def test_tasks_that_arrive_together_keep_to_a_leaky_buckets_capacity(server):
+    async def main():
+        limiter = strict(LeakyBucket("1/hour", capacity=3), server.uri)
+        tasks = [asyncio.create_task(limiter.acquire_async()) for _ in range(7)]
+        refusals = await asyncio.gather(*tasks[4:], return_exceptions=True)
+        assert all(isinstance(it, RateLimited) for it in refusals)
+        assert await tasks[0] and not any(task.done() for task in tasks[1:4])
+
+    asyncio.run(main())

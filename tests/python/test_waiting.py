@@ -55,6 +55,19 @@ def test_the_line_ahead_counts_against_a_timeout(policy):
     asyncio.run(main())
 
 
+def test_a_pause_fails_at_once_the_queued_waiters_that_it_dooms():
+    async def main():
+        limiter = Limiter("1/minute")
+        limiter.acquire()
+        (first,), (doomed,) = await queue_up(limiter, 1), await queue_up(limiter, 1, timeout=3600)
+        limiter.pause(7200)
+        with pytest.raises(RateLimited) as caught:
+            await doomed
+        assert caught.value.retry_after > 7000 and not first.done()
+
+    asyncio.run(main())
+
+
 def test_a_full_leaky_bucket_refuses_waiters():
     async def main():
         limiter = Limiter(LeakyBucket("1/hour", capacity=3))

@@ -147,23 +147,24 @@ pub(crate) async fn wait(
     let bell = OnceLock::new();
     let bell = || bell.get_or_init(Arc::<Bell>::default);
     loop {
-        let sleep = if core.is_remote() {
-            let bell = bell().clone();
-            let poll = move || match waiter.poll(|| bell.clone().into())? {
-                Step::Done(decision) => Ok(Ok(Unclaimed::new(decision))),
-                Step::Sleep(sleep) => Ok(Err((waiter, sleep))),
-            };
-            match offload(poll).await? {
-                Ok(decision) => return Ok(decision.claim()),
-                Err((returned, sleep)) => {
-                    waiter = returned;
-                    sleep
-                }
-            }
-        } else {
+        let sleep = if !core.is_remote() {
             match waiter.poll(|| bell().clone().into())? {
                 Step::Done(decision) => return Ok(decision),
                 Step::Sleep(sleep) => sleep,
+            }
+        } else if let Some(sleep) = waiter.line_up(bell().clone().into()) {
+            sleep
+        } else {
+            let bell = bell().clone();
+            let poll = move || match waiter.poll(|| bell.clone().into())? {
+                Step::Done(decision) => Ok((waiter, Ok(Unclaimed::new(decision)))),
+                Step::Sleep(sleep) => Ok((waiter, Err(sleep))),
+            };
+            let step;
+            (waiter, step) = offload(poll).await?;
+            match step {
+                Ok(decision) => return Ok(decision.claim()),
+                Err(sleep) => sleep,
             }
         };
         match sleep {
