@@ -22,7 +22,7 @@ from tidegate._native import _Clients
 from tidegate._web.asgi import NAME, Middleware
 from tidegate._web.asgi_visit import RateLimitExceeded
 from tidegate._web.binding import Binding
-from tidegate._web.limiter import BaseLimiter, caller
+from tidegate._web.limiter import BaseLimiter, caller, held_by
 from tidegate._web.plans import Route
 from tidegate._web.rules import Callback
 from tidegate._web.starlette_routes import find_routes
@@ -61,6 +61,10 @@ class Limiter(BaseLimiter[Starlette]):
 
     def _routes(self, app: Starlette) -> Iterator[Route]:
         return (found.route for found in find_routes(app.router, list(self._groups.values())))
+
+    def _neighbours(self, app: Starlette) -> list[object]:
+        handlers = (getattr(it.details, "endpoint", None) for it in find_routes(app.router, []))
+        return [getattr(app.state, "limiter", None), *held_by(handlers)]
 
     def _holder(self, target: Any) -> tuple[object, str] | None:
         router = target.router if isinstance(target, Starlette) else target

@@ -21,7 +21,7 @@ from tidegate._native import _Tab
 from tidegate._types import Cost, Key, Seconds
 from tidegate._web.binding import Binding
 from tidegate._web.flask_config import Config
-from tidegate._web.limiter import BaseLimiter
+from tidegate._web.limiter import BaseLimiter, held_by
 from tidegate._web.plans import Route, Stage, is_preflight, plan_method, resolve, stage
 from tidegate._web.rules import Callback, marks_on, method_of
 from tidegate._web.visit import Charge, Refusal, Visit
@@ -78,6 +78,9 @@ class Limiter(BaseLimiter[flask.Flask]):
         for endpoint in dict.fromkeys(rule.endpoint for rule in app.url_map.iter_rules()):
             if route := _route(app, endpoint):
                 yield route
+
+    def _neighbours(self, app: flask.Flask) -> list[object]:
+        return [*vars(app).values(), *held_by(app.view_functions.values())]
 
     def _holder(self, target: Any) -> tuple[object, str] | None:
         if isinstance(target, flask.Blueprint):

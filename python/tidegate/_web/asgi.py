@@ -11,6 +11,7 @@ from collections.abc import Awaitable
 from typing import Any, TypeAlias
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Router
@@ -107,12 +108,16 @@ class Middleware:
         binding.ready = True
 
 
-async def _deduct_and_send(deductions: Deductions, tab: _Tab, message: Message, send: Send) -> None:
-    response = Response(status_code=message.get("status", 101))
-    response.raw_headers = list(message.get("headers", ()))
+async def _deduct(deductions: Deductions, response: Response) -> None:
     while deductions:
         visit, charge = deductions.pop()
         await visit.deduct(charge, response)
+
+
+async def _deduct_and_send(deductions: Deductions, tab: _Tab, message: Message, send: Send) -> None:
+    response = Response(status_code=message.get("status", 101))
+    response.raw_headers = list(message.get("headers", ()))
+    await _deduct(deductions, response)
     await send({**message, "headers": tab.asgi_headers(response.raw_headers)})
 
 
@@ -179,6 +184,7 @@ class _Gate:
                 return self._admit([plan], scope, receive, send)
             if late:
                 scope[_LATE] = [late]
+                return self._serve(scope, receive, send)
         return self._handle(scope, receive, send)
 
     def _plan(self, binding: Binding, scope: Scope) -> Plan:
@@ -207,7 +213,16 @@ class _Gate:
                     await visit.admit(early)
                 if late:
                     scope[_LATE].append(late)
-        await self._handle(scope, receive, send)
+        await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._handle(scope, receive, send)
+        except Exception as error:
+            # Its response is made further out than the middleware, which will never see it.
+            status = error.status_code if isinstance(error, HTTPException) else 500
+            await _deduct(scope[NAME][2], Response(status_code=status))
+            raise
 
 
 async def _admit_late(connection: HTTPConnection) -> None:

@@ -91,6 +91,8 @@ class BaseLimiter(ABC, Generic[App]):
         self._has_app = False
         if app is not None:
             self.init_app(app)
+        elif self._settings.default_limits or self._settings.application_limits:
+            self._watch_for_apps()
 
     @abstractmethod
     def _is_app(self, value: object) -> bool: ...
@@ -101,6 +103,10 @@ class BaseLimiter(ABC, Generic[App]):
 
     @abstractmethod
     def _routes(self, app: App) -> Iterable[Route]: ...
+
+    @abstractmethod
+    def _neighbours(self, app: App) -> Iterable[object]:
+        """The objects that the app's state, and the modules of its handlers, hold."""
 
     @abstractmethod
     def _holder(self, target: Any) -> tuple[object, str] | None:
@@ -259,7 +265,17 @@ class BaseLimiter(ABC, Generic[App]):
             )
 
     def _complain_of(self, app: App) -> None:
-        """Raises if the app has one of this limiter's limits, which nothing enforces."""
+        """Raises if the app has one of this limiter's limits, which nothing enforces.
+
+        Default and application limits are taken to be meant for an app that has the limiter at
+        hand. Another app in the same process may have nothing to do with them.
+        """
+        general = self._settings.default_limits or self._settings.application_limits
+        if general and any(it is self for it in self._neighbours(app)):
+            raise RuntimeError(
+                "default_limits and application_limits would not be enforced, since their limiter "
+                "has no app; call limiter.init_app(app)"
+            )
         for route in self._routes(app):
             for mark in route.marks():
                 if mark.owner is self and mark.rule:
@@ -267,6 +283,13 @@ class BaseLimiter(ABC, Generic[App]):
                         f"{mark.where} would not be enforced, since its limiter has no app; "
                         "call limiter.init_app(app)"
                     )
+
+
+def held_by(handlers: Iterable[Any]) -> Iterator[object]:
+    """The globals of the modules that define these handlers."""
+    spaces = (getattr(inspect.unwrap(handler), "__globals__", {}) for handler in handlers)
+    for space in {id(space): space for space in spaces}.values():
+        yield from list(space.values())
 
 
 def flag(name: str, value: object) -> bool:

@@ -355,3 +355,17 @@ def test_a_generator_endpoint_is_refused_before_it_streams(site):
         yield 2
 
     assert (site.get().text, site.get().status_code) == ("1\n2\n", 429)
+
+
+@pytest.mark.parametrize("options", [{}, {"key_func": lambda: "key"}], ids=["early", "late"])
+def test_deduct_when_sees_a_crash_as_a_500(options):
+    site = FastAPISite()
+
+    @site.app.get("/")
+    @site.limiter.limit("1/minute", deduct_when=lambda it: it.status_code != 500, **options)
+    async def crash():
+        raise ZeroDivisionError
+
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError):
+            site.get()

@@ -143,6 +143,17 @@ def test_a_limiter_that_was_given_no_app_is_an_error(site):
         site.get()
 
 
+def test_default_limits_with_no_app_are_an_error_beside_the_apps_handlers(make_site, monkeypatch):
+    stranger, site = make_site(), make_site()
+    stranger.add("/")
+    site.add("/")
+    forgotten = site.module.Limiter(default_limits=["1/minute"])
+    assert stranger.admitted(2) == 2
+    monkeypatch.setattr("sites.limiter", forgotten, raising=False)
+    with pytest.raises(RuntimeError, match=r"default_limits.*init_app"):
+        site.get()
+
+
 def test_an_app_that_was_made_but_never_served_is_no_error(site):
     site.limited("1/minute", "/first")
     site.app = site.new_app()

@@ -23,6 +23,14 @@ class Server:
     def __init__(self, process, client):
         self.process, self.client = process, client
         self.statuses = []
+        self.reloading = False
+
+    def get(self, path):
+        """A worker that is being replaced drops connections that it has not yet read from."""
+        for _ in range(10 if self.reloading else 0):
+            with contextlib.suppress(httpx.RemoteProtocolError, httpx.ReadError):
+                return self.client.get(path)
+        return self.client.get(path)
 
     def ask(self, path, workers, count=40, besides=frozenset()):
         """Sends requests until that many workers have answered, and returns the workers."""
@@ -31,7 +39,7 @@ class Server:
             assert self.process.poll() is None
             assert time.monotonic() < deadline, f"only {len(seen)} workers answered"
             with ThreadPoolExecutor(8) as pool:
-                responses = list(pool.map(self.client.get, [path] * 8))
+                responses = list(pool.map(self.get, [path] * 8))
             seen |= {response.headers["X-Worker"] for response in responses} - besides
             statuses += [response.status_code for response in responses]
             time.sleep(0.01)
@@ -100,6 +108,7 @@ def test_a_reload_keeps_the_budget(command):
     with serving(f"{command} --workers 2") as server:
         old = server.ask("/", 2)
         assert server.statuses.count(200) == 5
+        server.reloading = True
         server.process.send_signal(signal.SIGHUP)
         server.ask("/", 2, besides=old)
         assert 200 not in server.statuses
