@@ -61,6 +61,7 @@ impl Core {
     }
 
     /// Whether calls to the store block on the network.
+    #[cfg(any(feature = "python", feature = "tokio"))]
     #[inline]
     pub(crate) fn is_remote(&self) -> bool {
         matches!(self.backend, Backend::Remote(_))
