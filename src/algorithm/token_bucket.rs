@@ -1,10 +1,15 @@
 //! The token bucket. Its state is the credit at which the bucket is full again.
 
+use std::hint::select_unpredictable;
+
 use super::{
     Algorithm, Balance, Cell, Moment, NEVER, Receipt,
     credit::{Line, Scale, on_credit},
 };
-use crate::{policy, sync::AtomicU64};
+use crate::{
+    policy,
+    sync::{AtomicU64, unlikely},
+};
 
 pub(crate) struct TokenBucket {
     pub(crate) scale: Scale,
@@ -18,7 +23,7 @@ pub(crate) struct View {
     line: Line,
     now: u64,
     credit: u64,
-    /// When the bucket is full, and no earlier than `credit`.
+    /// The state, which is behind `credit` if the bucket is full.
     full: u64,
 }
 
@@ -46,18 +51,26 @@ impl Algorithm for TokenBucket {
     fn view(&self, state: u64, _: &[AtomicU64], at: Moment) -> View {
         let line = Line::new(at.tuning);
         let credit = line.credit(at.dated.max(at.now));
-        View { line, now: at.now, credit, full: state.max(credit) }
+        View { line, now: at.now, credit, full: state }
     }
 
     #[inline(always)]
     fn fits(&self, view: &View, cost: u64) -> bool {
         self.can_ever_fit(view, cost)
-            && view.full - view.credit <= self.depth - self.scale.credit(cost)
+            && view.full.saturating_sub(self.depth - self.scale.credit(cost)) <= view.credit
     }
 
     #[inline(always)]
     fn charge(&self, view: &View, cost: u64) -> u64 {
-        view.full.saturating_add(self.scale.credit(cost))
+        // The later of the two, plus the cost. This shape leaves the fewest steps between the clock
+        // and the swap, and no branch on whether the bucket is full.
+        let cost = self.scale.credit(cost);
+        if view.credit > u64::MAX - cost {
+            unlikely();
+            return u64::MAX;
+        }
+        let owes = view.full > view.credit;
+        select_unpredictable(owes, view.full.saturating_add(cost), view.credit + cost)
     }
 
     fn wait(&self, view: &View, _: &[AtomicU64], cost: u64) -> u64 {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::os;
-use crate::rate::MILLISECOND;
+use crate::{rate::MILLISECOND, sync::unlikely};
 
 /// The longest extrapolation, in nanoseconds. It also bounds the error from a step too small to see.
 const SPAN: u64 = 100_000;
@@ -107,7 +107,11 @@ impl Anchor {
 
     #[inline(always)]
     fn clamp(&self, time: u64) -> u64 {
-        let time = time.max(self.latest.get());
+        if time < self.latest.get() {
+            // A branch, unlike `max`, does not hold up the decision that waits for this time.
+            unlikely();
+            return self.latest.get();
+        }
         self.latest.set(time);
         time
     }

@@ -8,6 +8,8 @@ use std::time::{Duration, SystemTime};
 
 pub use manual::ManualClock;
 
+use crate::sync::unlikely;
+
 /// Where a limiter reads the time. No clock runs backwards or follows steps of the wall clock.
 #[derive(Clone, Debug)]
 pub(crate) enum Clock {
@@ -59,11 +61,6 @@ impl Clock {
         }
     }
 }
-
-/// Moves the branch that calls it out of the straight path.
-#[cold]
-#[inline(always)]
-fn unlikely() {}
 
 /// A duration in nanoseconds, saturating at 584 years.
 pub(crate) fn nanos(duration: Duration) -> u64 {

@@ -23,6 +23,11 @@ unsafe impl Mappable for AtomicU64 {}
 // SAFETY: one atomic integer.
 unsafe impl Mappable for AtomicU128 {}
 
+/// Moves the branch that calls it out of the straight path.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely() {}
+
 /// The low (0) or high (1) half of a 128-bit atomic, with `Acquire` ordering.
 #[inline(always)]
 pub(crate) fn load_half<const HALF: usize>(atomic: &AtomicU128) -> u64 {
@@ -62,13 +67,13 @@ mod imp {
     // `atomic` would otherwise fall back to a spinlock.
     const _: () = assert!(Packed::<u64>::is_lock_free());
 
-    /// Spins for about a microsecond after a lost race, so that the winner makes many decisions
+    /// Spins for a microsecond or two after a lost race, so that the winner makes many decisions
     /// before the cache line moves again. It waits for nobody, so a loop around it is lock-free.
     #[cold]
     pub(crate) fn back_off() {
-        // Each spin is twice as long as the last: 31 pauses in all.
+        // Each spin is twice as long as the last: 63 pauses in all.
         let backoff = crossbeam_utils::Backoff::new();
-        (0..5).for_each(|_| backoff.spin());
+        (0..6).for_each(|_| backoff.spin());
     }
 }
 
