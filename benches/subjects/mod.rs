@@ -44,6 +44,13 @@ pub fn algorithms() -> [(&'static str, Policy, Policy); 6] {
     ]
 }
 
+/// `allow`, tried again if it was meant to be `admitted` and was not. Pacing admits one call at
+/// each step of the clock, and a call can be over within a step. The refusals are timed too.
+#[inline(always)]
+pub fn allow(limiter: &Limiter, admitted: bool) -> bool {
+    limiter.allow() || admitted && (0..100).any(|_| limiter.allow())
+}
+
 /// Distinct keys, in an order that has nothing to do with their text.
 pub fn keys(count: usize) -> Vec<String> {
     (0..count as u32).map(|number| format!("user:{}", number.wrapping_mul(2_654_435_761))).collect()
