@@ -1,0 +1,99 @@
+//! Hosts whose clocks are wrong. This program has a `clock_gettime` of its own, which the standard
+//! library and the crate call in place of the C library's.
+
+#![cfg(all(target_os = "linux", target_pointer_width = "64"))]
+
+#[path = "redis/server.rs"]
+mod server;
+
+use std::{
+    cell::Cell,
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use tidegate::*;
+
+const HOUR: i64 = 3600;
+
+thread_local! {
+    /// The seconds added to this thread's wall clock, and to its uptime.
+    static AHEAD: Cell<(i64, i64)> = const { Cell::new((0, 0)) };
+}
+
+// SAFETY: it has the signature of the function that it replaces.
+#[unsafe(no_mangle)]
+extern "C" fn clock_gettime(clock: libc::clockid_t, time: &mut libc::timespec) -> i32 {
+    // SAFETY: the system call writes one `timespec`.
+    let result = unsafe { libc::syscall(libc::SYS_clock_gettime, clock, &raw mut *time) };
+    time.tv_sec += match clock {
+        libc::CLOCK_REALTIME => AHEAD.get().0,
+        libc::CLOCK_BOOTTIME => AHEAD.get().1,
+        _ => 0,
+    };
+    result as i32
+}
+
+fn set_clocks(wall: i64, uptime: i64) {
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
+    let right = now() - AHEAD.replace((wall, uptime)).0;
+    assert!((now() - right - wall).abs() < 60, "the wall clock did not move");
+}
+
+/// So slow that only a wrong clock could move `retry_after` by minutes.
+fn policies() -> [Policy; 6] {
+    let rate = "1/year".parse().unwrap();
+    [
+        FixedWindow::new(rate).into(),
+        SlidingWindow::new(rate).into(),
+        SlidingLog::new(rate).into(),
+        TokenBucket::new(rate).into(),
+        LeakyBucket::new(rate).into(),
+        WarmUp::new(rate, Duration::from_secs(3 * 365 * 86_400)).into(),
+    ]
+}
+
+/// Takes the only permit, and returns the wait for the next.
+fn spend(limiter: &KeyedLimiter) -> Duration {
+    assert!(limiter.allow("key"));
+    limiter.check("key").retry_after()
+}
+
+fn assert_refuses_for(limiter: &KeyedLimiter, retry_after: Duration) {
+    let decision = limiter.check("key");
+    assert!(!decision.allowed() && decision.error().is_none(), "{limiter:?}: {decision:?}");
+    assert!(decision.retry_after().abs_diff(retry_after).as_secs() < 60, "{limiter:?}");
+}
+
+#[test]
+fn stepping_the_wall_clock_by_an_hour_changes_no_decision() {
+    let limiters = policies().map(|policy| KeyedLimiter::new(policy).unwrap());
+    let waits = limiters.each_ref().map(spend);
+    for step in [-HOUR, HOUR] {
+        set_clocks(step, 0);
+        // Long enough for the cycle counter to be anchored again.
+        thread::sleep(Duration::from_millis(1));
+        limiters.iter().zip(waits).for_each(|(limiter, wait)| assert_refuses_for(limiter, wait));
+    }
+}
+
+#[test]
+fn hosts_whose_clocks_are_an_hour_apart_share_one_budget_on_redis() {
+    let server = server::Server::start();
+    let open = |policy| {
+        let builder = KeyedLimiter::builder(policy).storage_uri(server.uri()).name("clocks");
+        builder.on_store_error(OnStoreError::Raise).build().unwrap()
+    };
+    // Redis cannot hold a warm-up that slow.
+    for &policy in &policies()[..5] {
+        let retry_after = spend(&open(policy));
+        for (wall, uptime) in [(HOUR, HOUR), (-HOUR, 0)] {
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    set_clocks(wall, uptime);
+                    assert_refuses_for(&open(policy), retry_after);
+                });
+            });
+        }
+    }
+}
