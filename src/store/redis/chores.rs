@@ -2,7 +2,7 @@
 //! logs, since Python may be shutting down.
 
 use std::{
-    sync::{Arc, Mutex, Once},
+    sync::{Arc, Mutex},
     thread,
     time::Duration,
 };
@@ -22,7 +22,7 @@ struct Chores {
     working: Mutex<()>,
 }
 
-/// Has [`Sharer::do_chores`] called soon, and at the latest when the process exits.
+/// Has [`Sharer::do_chores`] called soon and, on Unix, at the latest when the process exits.
 pub(super) fn schedule(sharer: Arc<Sharer>) {
     let chores = CHORES.get_or_init(Chores::default);
     let mut queue = lock(&chores.queue);
@@ -32,13 +32,8 @@ pub(super) fn schedule(sharer: Arc<Sharer>) {
     *queue = Some(vec![sharer]);
     drop(queue);
 
-    static AT_EXIT: Once = Once::new();
-    extern "C" fn at_exit() {
-        finish();
-    }
-    // SAFETY: it only registers a function, which uses nothing that is torn down before it runs.
     #[cfg(unix)]
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    finish_at_exit();
 
     let work = || {
         while lock(&chores.queue).take_if(|queue| queue.is_empty()).is_none() {
@@ -50,6 +45,16 @@ pub(super) fn schedule(sharer: Arc<Sharer>) {
         // The next call that finds a thread to be had takes them up again.
         lock(&chores.queue).take().into_iter().flatten().for_each(|sharer| sharer.unschedule());
     }
+}
+
+#[cfg(unix)]
+fn finish_at_exit() {
+    static AT_EXIT: std::sync::Once = std::sync::Once::new();
+    extern "C" fn at_exit() {
+        finish();
+    }
+    // SAFETY: it only registers a function, which uses nothing that is torn down before it runs.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
 }
 
 /// Does all the work that is waiting, on this thread.
