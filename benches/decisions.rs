@@ -37,9 +37,8 @@ fn main() {
             let policy = if admitted { ample } else { scarce };
             let (unkeyed, keyed) =
                 (Limiter::new(policy).unwrap(), KeyedLimiter::new(policy).unwrap());
-            time(criterion, format!("{outcome}/unkeyed/{name}"), admitted, |_| {
-                subjects::allow(&unkeyed, admitted)
-            });
+            let allow = subjects::allow(&unkeyed, admitted);
+            time(criterion, format!("{outcome}/unkeyed/{name}"), admitted, |_| allow());
             time(criterion, format!("{outcome}/keyed/{name}"), admitted, |key| keyed.allow(key));
         }
     }

@@ -49,7 +49,7 @@ pub fn algorithms() {
                 keys.iter().all(|key| ours_keyed.allow(key) && theirs_keyed.check_key(key).is_ok())
             );
             let [a, b, c, d] = medians([
-                case(admitted, || allow(&ours, admitted)),
+                case(admitted, allow(&ours, admitted)),
                 case(admitted, || theirs.check().is_ok()),
                 keyed(admitted, &keys, |key| ours_keyed.allow(key)),
                 keyed(admitted, &keys, |key| theirs_keyed.check_key(key).is_ok()),

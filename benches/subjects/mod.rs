@@ -44,11 +44,12 @@ pub fn algorithms() -> [(&'static str, Policy, Policy); 6] {
     ]
 }
 
-/// `allow`, tried again if it was meant to be `admitted` and was not. Pacing admits one call at
+/// `allow`, tried again if a paced policy that was meant to admit did not. Pacing admits one call at
 /// each step of the clock, and a call can be over within a step. The refusals are timed too.
-#[inline(always)]
-pub fn allow(limiter: &Limiter, admitted: bool) -> bool {
-    limiter.allow() || admitted && (0..100).any(|_| limiter.allow())
+pub fn allow(limiter: &Limiter, admitted: bool) -> impl Fn() -> bool {
+    let paced = matches!(limiter.policies(), [Policy::LeakyBucket(_) | Policy::WarmUp(_)]);
+    let retries = if admitted && paced { 100 } else { 0 };
+    move || limiter.allow() || (0..retries).any(|_| limiter.allow())
 }
 
 /// Distinct keys, in an order that has nothing to do with their text.
