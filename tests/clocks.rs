@@ -5,6 +5,9 @@
 
 #[path = "redis/server.rs"]
 mod server;
+#[allow(dead_code, reason = "most of it is for the core tests")]
+#[path = "core/support.rs"]
+mod support;
 
 use std::{
     cell::Cell,
@@ -12,9 +15,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use support::every_policy;
 use tidegate::*;
 
 const HOUR: i64 = 3600;
+/// So slow that only a wrong clock could move `retry_after` by minutes.
+const RATE: &str = "1/year";
 
 thread_local! {
     /// The seconds added to this thread's wall clock, and to its uptime.
@@ -40,19 +46,6 @@ fn set_clocks(wall: i64, uptime: i64) {
     assert!((now() - right - wall).abs() < 60, "the wall clock did not move");
 }
 
-/// So slow that only a wrong clock could move `retry_after` by minutes.
-fn policies() -> [Policy; 6] {
-    let rate = "1/year".parse().unwrap();
-    [
-        FixedWindow::new(rate).into(),
-        SlidingWindow::new(rate).into(),
-        SlidingLog::new(rate).into(),
-        TokenBucket::new(rate).into(),
-        LeakyBucket::new(rate).into(),
-        WarmUp::new(rate, Duration::from_secs(3 * 365 * 86_400)).into(),
-    ]
-}
-
 /// Takes the only permit, and returns the wait for the next.
 fn spend(limiter: &KeyedLimiter) -> Duration {
     assert!(limiter.allow("key"));
@@ -67,13 +60,13 @@ fn assert_refuses_for(limiter: &KeyedLimiter, retry_after: Duration) {
 
 #[test]
 fn stepping_the_wall_clock_by_an_hour_changes_no_decision() {
-    let limiters = policies().map(|policy| KeyedLimiter::new(policy).unwrap());
-    let waits = limiters.each_ref().map(spend);
+    let limiters = every_policy(RATE).into_iter().map(|it| KeyedLimiter::new(it).unwrap());
+    let spent: Vec<_> = limiters.map(|limiter| (spend(&limiter), limiter)).collect();
     for step in [-HOUR, HOUR] {
         set_clocks(step, 0);
         // Long enough for the cycle counter to be anchored again.
         thread::sleep(Duration::from_millis(1));
-        limiters.iter().zip(waits).for_each(|(limiter, wait)| assert_refuses_for(limiter, wait));
+        spent.iter().for_each(|(wait, limiter)| assert_refuses_for(limiter, *wait));
     }
 }
 
@@ -84,8 +77,7 @@ fn hosts_whose_clocks_are_an_hour_apart_share_one_budget_on_redis() {
         let builder = KeyedLimiter::builder(policy).storage_uri(server.uri()).name("clocks");
         builder.on_store_error(OnStoreError::Raise).build().unwrap()
     };
-    // Redis cannot hold a warm-up that slow.
-    for &policy in &policies()[..5] {
+    for policy in every_policy(RATE) {
         let retry_after = spend(&open(policy));
         for (wall, uptime) in [(HOUR, HOUR), (-HOUR, 0)] {
             thread::scope(|scope| {
