@@ -26,6 +26,7 @@
 mod algorithm;
 mod clock;
 mod error;
+mod exit;
 mod fork;
 mod key;
 mod limiter;

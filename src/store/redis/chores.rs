@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{net::lock, sharer::Sharer};
-use crate::fork::PerProcess;
+use crate::{exit::AtExit, fork::PerProcess};
 
 /// Under the age at which a control record is read again, so that steady traffic never has to.
 const PAUSE: Duration = Duration::from_millis(300);
@@ -32,8 +32,10 @@ pub(super) fn schedule(sharer: Arc<Sharer>) {
     *queue = Some(vec![sharer]);
     drop(queue);
 
-    #[cfg(unix)]
-    finish_at_exit();
+    if cfg!(unix) {
+        static AT_EXIT: AtExit = AtExit::new(finish_at_exit);
+        AT_EXIT.register();
+    }
 
     let work = || {
         while lock(&chores.queue).take_if(|queue| queue.is_empty()).is_none() {
@@ -47,14 +49,9 @@ pub(super) fn schedule(sharer: Arc<Sharer>) {
     }
 }
 
-#[cfg(unix)]
-fn finish_at_exit() {
-    static AT_EXIT: std::sync::Once = std::sync::Once::new();
-    extern "C" fn at_exit() {
-        finish();
-    }
-    // SAFETY: it only registers a function, which uses nothing that is torn down before it runs.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+/// It uses nothing that is torn down before it runs.
+extern "C" fn finish_at_exit() {
+    finish();
 }
 
 /// Does all the work that is waiting, on this thread.

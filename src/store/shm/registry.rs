@@ -6,8 +6,8 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use super::{arena::Arena, os};
-use crate::{Result, fork::PerProcess};
+use super::arena::Arena;
+use crate::{Result, exit::AtExit, fork::PerProcess};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Place {
@@ -39,7 +39,8 @@ pub(super) fn get_or_open(
         return Ok(known);
     }
     let Some(new) = open()?.map(Arc::new) else { return Ok(None) };
-    os::at_exit(end_leases);
+    static AT_EXIT: AtExit = AtExit::new(end_leases);
+    AT_EXIT.register();
 
     let mut all = lock();
     all.retain(|_, arena| arena.strong_count() > 0);

@@ -26,24 +26,9 @@ mod system;
 #[path = "unsupported.rs"]
 mod system;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(super) use self::linux::*;
 #[cfg(unix)]
 pub(super) use self::unix::*;
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub(super) use self::{portable::*, system::*};
-
-/// Has the first `handler` that it is given run when this process, or a fork of it, exits.
-pub(super) fn at_exit(handler: extern "C" fn()) {
-    unsafe extern "C" {
-        fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
-    }
-    // `Relaxed`: it guards no data.
-    static REGISTERED: AtomicBool = AtomicBool::new(false);
-    if !REGISTERED.swap(true, Relaxed) {
-        // SAFETY: C's own function, given a handler that takes nothing and cannot unwind.
-        unsafe { atexit(handler) };
-    }
-}
