@@ -18,8 +18,7 @@ from tidegate._web.rules import Limits
 from tidegate._web.wsgi import ClosingBody
 
 if TYPE_CHECKING:
-    from types import GeneratorType
-from typing_extensions import Unpack
+    from typing_extensions import Unpack
 
 __all__ = ["RateLimitMiddleware", "RequestLimit"]
 

@@ -169,7 +169,8 @@ def test_the_plain_middleware_bans(make_app):
 def test_the_plain_middleware_imports_no_framework():
     code = "import sys, tidegate.asgi, tidegate.wsgi; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    assert not {b"flask", b"werkzeug", b"starlette", b"django", b"anyio"} & set(modules.split())
+    unwanted = {b"flask", b"werkzeug", b"starlette", b"django", b"anyio", b"typing_extensions"}
+    assert not unwanted & set(modules.split())
 
 
 def test_a_wsgi_generator_settles_its_cost():
