@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TypeAlias
 
 from tidegate._native import _AutomaticStore
-from tidegate._sharing import call_site, keeper, process
+from tidegate._sharing import call_site, process, resource_tracker
 
 AppStore: TypeAlias = _AutomaticStore
 
@@ -59,7 +59,7 @@ def app_store(
     if maker == str(supervisor) or (runner and not supervisor):
         # The supervisor holds the store itself, or the test runner will remove it at exit.
         return store
-    is_first_worker = keeper.start(store.path, supervisor)
+    is_first_worker = resource_tracker.start(store.path, supervisor)
     is_separate = maker_program != program and store.pid not in (supervisor, os.getppid())
     if store.path and is_first_worker and is_separate:
         _log.warning(

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tidegate._native import _AutomaticStore
-from tidegate._sharing import call_site, keeper, process
+from tidegate._sharing import call_site, process, resource_tracker
 
 # A module that makes more limiters than this is making them for tasks, so later ones are temporary.
 _MOST_LISTED = 1000
@@ -28,7 +28,7 @@ def _store_uri(suffix: str = "", max_memory: int | None = None) -> str:
         store = _stores.setdefault(suffix, store)
         # uvicorn ends even a clean stop by dying of the signal, which runs no exit handler.
         if store.origin == origin and (supervisor or "uvicorn" in sys.modules):
-            keeper.start(store.path, supervisor)
+            resource_tracker.start(store.path, supervisor)
     return store.uri
 
 

@@ -2,6 +2,7 @@
 
 A lone worker that is recycled leaves nobody to hold its store, and a worker that exits cannot tell
 a recycling from a stop. So one small process holds the store until the supervisor has gone.
+It does for a store what the resource tracker of `multiprocessing` does for `SharedMemory`.
 """
 
 from __future__ import annotations
@@ -14,21 +15,21 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-# A worker that calls an app factory for each task must not start a keeper for each.
-_MOST_KEEPERS = 16
+# A worker that calls an app factory for each task must not start a tracker for each.
+_MOST_TRACKERS = 16
 _log = logging.getLogger("tidegate")
 
-# How many keepers each process has asked for.
+# How many trackers each process has asked for.
 _started: Counter[int] = Counter()
 
 
 def start(store: str | None, supervisor: int | None) -> bool:
-    """Starts a keeper for this file. False means that the supervisor already has one.
+    """Starts a resource tracker for this file. False means that the supervisor already has one.
 
-    With no supervisor, the keeper only cleans up after this process, in case a signal ends it.
+    With no supervisor, the tracker only cleans up after this process, in case a signal ends it.
     """
     _started[os.getpid()] += 1
-    if store is None or _started[os.getpid()] > (_MOST_KEEPERS if supervisor else 1):
+    if store is None or _started[os.getpid()] > (_MOST_TRACKERS if supervisor else 1):
         return True
     try:
         return _start(store, supervisor)
@@ -72,7 +73,7 @@ else:
                 except BlockingIOError:
                     return False
                 held.append(locked(store, 0, fcntl.LOCK_SH))
-            script = Path(__file__).with_name("keeper_main.py")
+            script = Path(__file__).with_name("resource_tracker_main.py")
             arguments = [os.path.dirname(store), supervisor or os.getpid(), *held]
             subprocess.run(
                 [_interpreter(), "-I", "-S", script, *map(str, arguments)],

@@ -1,4 +1,4 @@
-"""The keeper's process: `keeper_main.py DIRECTORY PID LOCKED_DESCRIPTOR...`. See keeper.py.
+"""The process that resource_tracker.py starts, with `DIRECTORY PID LOCKED_DESCRIPTOR...`.
 
 It imports only what is built in, so that it starts quickly and stays small.
 """
@@ -39,7 +39,7 @@ def remove_if_unused(path: str) -> None:
 
 
 def is_automatic(file_name: str) -> bool:
-    """`BOOT-auto-DIGEST.store`, or the file of its keeper."""
+    """`BOOT-auto-DIGEST.store`, or the lock file of its resource tracker."""
     parts = file_name.partition(".store")[0].split("-")
     return (
         [len(part) for part in parts] == [16, 4, 16]
