@@ -380,18 +380,9 @@ impl Limiter {
     ) {
     }
 
+    // `shortcuts` adds `__aexit__`.
     fn __aenter__<'py>(this: &Bound<'py, Self>) -> Object<'py> {
         Self::_enter(this, None, Cost::ONE, None)
-    }
-
-    #[pyo3(signature = (_kind, _error, _traceback, /))]
-    fn __aexit__<'py>(
-        &self,
-        _kind: &Bound<'py, PyAny>,
-        _error: &Bound<'py, PyAny>,
-        _traceback: &Bound<'py, PyAny>,
-    ) -> Object<'py> {
-        ready(_kind.py().None().into_bound(_kind.py()))
     }
 
     fn __reduce__<'py>(

@@ -32,6 +32,14 @@ pub(super) fn ready(result: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
     }
 }
 
+/// An awaitable that gives `None`. Awaiting does not change it, so all callers share one.
+#[inline]
+pub(super) fn ready_none(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    static NONE: OnceBox<Py<PyAny>> = OnceBox::new();
+    let make = || ready(py.None().into_bound(py)).map(|it| Box::new(it.unbind()));
+    Ok(NONE.get_or_try_init(make)?.bind(py).clone())
+}
+
 #[cold]
 fn class(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     let slot = |slot, pfunc: *mut c_void| ffi::PyType_Slot { slot, pfunc };

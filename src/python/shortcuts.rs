@@ -18,7 +18,11 @@ use pyo3::{
     types::PyString,
 };
 
-use super::{decision::Decision, limiter::Limiter, ready::ready};
+use super::{
+    decision::Decision,
+    limiter::Limiter,
+    ready::{ready, ready_none},
+};
 use crate::{Key, types::outcome::KeyId};
 
 /// The methods as PyO3 made them.
@@ -62,7 +66,18 @@ pub(super) fn install(py: Python<'_>) -> PyResult<()> {
     };
     let fast =
         |name, function| replace(name, FAST, Pointer { PyCFunctionFastWithKeywords: function });
-    fast("__aexit__", aexit)?;
+    // A function, not a method: it has no use for the limiter, and binding it would take a tenth
+    // of an `async with`. It takes any arguments, so `type(limiter).__aexit__(limiter, ...)` works.
+    let aexit = Box::into_raw(Box::new(ffi::PyMethodDef {
+        ml_name: c"__aexit__".as_ptr(),
+        ml_meth: Pointer { PyCFunctionFastWithKeywords: aexit },
+        ml_flags: FAST,
+        ml_doc: c"__aexit__(*exc_info)\n--\n\n".as_ptr(),
+    }));
+    // SAFETY: the leaked definition outlives the function, and its flags name its convention.
+    let aexit =
+        unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyCFunction_New(aexit, ptr::null_mut())) };
+    class.setattr("__aexit__", aexit?)?;
     // SAFETY: `replace` checked the flags that say which kind of pointer each is.
     let general = unsafe {
         General {
@@ -261,5 +276,5 @@ unsafe extern "C" fn aexit(
 ) -> *mut PyObject {
     // SAFETY: the thread is attached during a call.
     let py = unsafe { Python::assume_attached() };
-    guarded(py, || Some(ready(py.None().into_bound(py)))).unwrap_or(ptr::null_mut())
+    guarded(py, || Some(ready_none(py))).unwrap_or(ptr::null_mut())
 }
