@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 
-from tidegate._native import Limiter, Policy, _declared
+from tidegate._native import _DRY_RUN_SUFFIX, Limiter, Policy, _declared
 from tidegate._web import bans
 
 # The attributes of `Stats`, and what each counts.
@@ -36,7 +36,7 @@ def holds_web_bans(name: str | None) -> bool:
 
 def shown_name(name: str) -> str:
     """Operators know a route's limit by the route, whether or not a callable gives its numbers."""
-    return re.sub(r":dynamic(?=(#\d+)?( \(dry run\))?$)", "", name)
+    return re.sub(rf":dynamic(?=(#\d+)?({re.escape(_DRY_RUN_SUFFIX)})?$)", "", name)
 
 
 def meaningful_counts(name: str | None) -> list[str]:

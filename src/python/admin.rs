@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use super::{blocking, limiter::Limiter, policy};
-use crate::store::admin;
+use crate::{limiter::hooks::DRY_RUN_SUFFIX, store::admin};
 
 /// This user's shared-memory stores: URI, bytes and, if automatic, the owner's pid and the scope.
 #[pyfunction]
@@ -43,11 +43,12 @@ fn _stored_as(limiter: &Limiter) -> (String, String) {
     } else {
         format!("{core:p}")
     };
-    let suffix = if core.is_dry_run() { crate::limiter::hooks::DRY_RUN_SUFFIX } else { "" };
+    let suffix = if core.is_dry_run() { DRY_RUN_SUFFIX } else { "" };
     (store, settings.name.as_ref().map(|name| format!("{name}{suffix}")).unwrap_or_default())
 }
 
 pub(super) fn add_functions(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("_DRY_RUN_SUFFIX", DRY_RUN_SUFFIX)?;
     module.add_function(wrap_pyfunction!(_stores, module)?)?;
     module.add_function(wrap_pyfunction!(_declared, module)?)?;
     module.add_function(wrap_pyfunction!(_remove, module)?)?;

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate._errors import StoreError
 from tidegate._native import (
+    _DRY_RUN_SUFFIX,
     ConcurrencyLimiter,
     Limiter,
     ManualClock,
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from tidegate._web.limiter import BaseLimiter
     from tidegate._web.site import Site
 
-# What a core limiter adds to the name of a dry run in the store.
-_DRY_RUN = " (dry run)"
 _log = logging.getLogger("tidegate")
 
 
@@ -122,7 +121,7 @@ class AppState:
             return []
         known = set()
         for name, dry_run, stack in list(self._opened):
-            suffix = _DRY_RUN if dry_run or self.settings.dry_run else ""
+            suffix = _DRY_RUN_SUFFIX if dry_run or self.settings.dry_run else ""
             known.add((self.stored_name(name) + suffix, *_budget_names(stack)))
         prefix, found = self.stored_name(""), []
         for stored, policies in _declared(self.uri):
