@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tidegate._errors import RateLimited
-from tidegate._web.asgi import Message, Send, header_reader, send_refusal, sender
+from tidegate._web.asgi import Message, header_reader, send_refusal
 from tidegate._web.plain import MiddlewareOptions, PlainLimiter
 from tidegate._web.results import Refusal, RequestLimit, Response
 from tidegate._web.rules import Limits
@@ -30,14 +30,13 @@ class RateLimitMiddleware:
         if scope["type"] not in ("http", "websocket"):
             await self.app(scope, receive, send)
             return
-        context = self.limiter._site.open(scope, scope.get("method", "GET"), header_reader)
+        context = self.limiter._site.open(scope, scope.get("method", "GET"), header_reader, send)
         started = False
-        send_with_headers: Send = sender(context, send, _response)
 
         async def send_noting_start(message: Message) -> None:
             nonlocal started
             started = True
-            await send_with_headers(message)
+            await context.send(message)
 
         token = self.limiter._current.set(context)
         try:
@@ -49,16 +48,11 @@ class RateLimitMiddleware:
             if started:
                 raise
             if isinstance(error, RateLimited):
-                error = Refusal._of_escaped(context.charges, error)
-            await send_refusal(scope, send_with_headers, error)
+                error = Refusal._of_escaped(context, error)
+            await send_refusal(scope, context.send, error)
         except Exception:
             await context.deduct(Response(500, {}), on_loop=True)
             raise
         finally:
             self.limiter._current.reset(token)
             context.release()
-
-
-def _response(status: int, headers: Any) -> Response:
-    pairs = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in headers)
-    return Response(status, {name.lower(): value for name, value in pairs})

@@ -37,7 +37,7 @@ from tidegate._web.django_site import (
 )
 from tidegate._web.limiter import BaseLimiter
 from tidegate._web.marks import note_change
-from tidegate._web.request import RequestContext
+from tidegate._web.request import RequestContext, new_context
 from tidegate._web.results import RequestLimit
 from tidegate._web.rules import Callback, naming
 from tidegate._web.site import CONTEXT, Site
@@ -111,7 +111,7 @@ class _Limiter(BaseLimiter[None]):
             general = self._state().settings
             if general.default_limits or general.application_limits:
                 _site.warn_of_no_middleware()
-            context = environ[CONTEXT] = RequestContext(_site, environ)
+            context = environ[CONTEXT] = new_context(_site, environ)
             context.request = request
         return context  # type: ignore[no-any-return]
 
@@ -141,7 +141,7 @@ class RateLimitMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         if self._is_async:
             return self._call_async(request)
-        context = RequestContext(_site, request.META)
+        context = new_context(_site, request.META)
         context.request = request
         token = CURRENT.set(context)
         try:
@@ -158,7 +158,7 @@ class RateLimitMiddleware:
         return finish(context, response)
 
     async def _call_async(self, request: HttpRequest) -> HttpResponseBase:
-        context = RequestContext(_site, request.META)
+        context = new_context(_site, request.META)
         context.request = request
         token = CURRENT.set(context)
         try:
@@ -199,7 +199,7 @@ class RateLimitMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
         if isinstance(error, RateLimited) and (context := CURRENT.get()):
-            error = RateLimitExceeded._of_escaped(context.charges, error)
+            error = RateLimitExceeded._of_escaped(context, error)
         return response_to(error) if isinstance(error, RateLimitExceeded) else None
 
 

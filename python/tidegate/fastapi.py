@@ -20,7 +20,7 @@ from starlette.routing import Router
 from tidegate._native import _Clients
 from tidegate._web import slowapi
 from tidegate._web.limiter import BaseLimiter, calling_frame
-from tidegate._web.request import RequestContext
+from tidegate._web.request import RequestContext, new_context
 from tidegate._web.results import RequestLimit
 from tidegate._web.rules import Callback
 from tidegate._web.site import CONTEXT, Site
@@ -98,7 +98,7 @@ class Limiter(BaseLimiter[Starlette]):
             return None
         if (context := scope.get(CONTEXT)) is None:
             site = StarletteSite.of(scope.get("app"), scope["router"])
-            context = scope[CONTEXT] = RequestContext(site, scope)
+            context = scope[CONTEXT] = new_context(site, scope)
             context.sees_response = False
         return context
 

@@ -35,8 +35,6 @@ __all__ = ["AnonRateThrottle", "ScopedRateThrottle", "SimpleRateThrottle", "User
 _ADMITTED = "_tidegate_admitted"
 # The key of the throttle that is being asked.
 _KEY = "_tidegate_key"
-# The headers that a view's response is to get.
-_HEADERS = "_tidegate_headers"
 
 
 class SimpleRateThrottle(throttling.SimpleRateThrottle):
@@ -84,14 +82,14 @@ class SimpleRateThrottle(throttling.SimpleRateThrottle):
         context = current or limiter._context_of(own.get("_request", request))
         if (group := self._group(context, rate, admitted > 0)) is None:
             return True
+        if current is None and not admitted:
+            view.finalize_response = functools.partial(_finalize, view.finalize_response, context)
         try:
             if pending := context.begin(group, request, False):
                 run_blocking(pending)
         except Refusal as refusal:
             self._retry_after, admitted = refusal.retry_after, None
         own[_ADMITTED] = None if admitted is None else admitted + 1
-        if current is None:
-            _send_headers(context, view)
         return admitted is not None
 
     def wait(self) -> int | None:
@@ -101,10 +99,11 @@ class SimpleRateThrottle(throttling.SimpleRateThrottle):
         site = context.site
         if site.version != CHANGES.count:
             site.refresh()
-        state, kind = limiter._state(), type(self)
-        banning = context.plan.banning if context.plan else [state] * (not state.settings.dry_run)
-        key = (kind, self.scope, rate, joined, bool(banning))
-        if (group := site.plans.get(key)) is None and state.enabled:
+        kind, plan = type(self), context.plan
+        is_exempt = plan is not None and not plan.banning
+        key = (kind, self.scope, rate, joined, is_exempt)
+        if (group := site.plans.get(key)) is None and (state := limiter._state()).enabled:
+            banning = [] if is_exempt or state.settings.dry_run else [state]
             # A class with a rate of its own may have inherited its scope.
             parts = ["throttle", self.scope, kind.__qualname__ if kind.rate else None]
             name = ":".join(filter(None, parts))
@@ -116,29 +115,20 @@ class SimpleRateThrottle(throttling.SimpleRateThrottle):
         return group
 
 
-def _send_headers(context: RequestContext, view: Any) -> None:
+def _finalize(
+    finalize: Any, context: RequestContext, /, request: Any, response: Any, *args: Any, **kw: Any
+) -> Any:
     """Puts the request's headers on the view's response, where there is no middleware to do so.
 
     `view.headers` would do, but Django then checks each at length, which takes longer than the
     decision. These are known to be printable ASCII.
     """
-    headers: dict[str, tuple[str, str]] = {}
-    context.charges.add_by_lower_name(headers)
-    if (earlier := vars(view).setdefault(_HEADERS, headers)) is not headers:
-        earlier.update(headers)
-    else:
-        view.finalize_response = functools.partial(_finalize, view.finalize_response, headers)
-
-
-def _finalize(
-    finalize: Any, headers: Any, /, request: Any, response: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """The view's own `finalize_response` may read the headers, or make another response."""
+    # The view's own `finalize_response` may read the headers, or make another response.
     if isinstance(response, HttpResponseBase):
-        response.headers._store.update(headers)
-    final = finalize(request, response, *args, **kwargs)
+        context.add_by_lower_name(response.headers._store)
+    final = finalize(request, response, *args, **kw)
     if final is not response:
-        final.headers._store.update(headers)
+        context.add_by_lower_name(final.headers._store)
     return final
 
 

@@ -42,7 +42,7 @@ class RateLimitMiddleware:
             if context.deductions:
                 response = Response(int(status[:3]), {name.lower(): it for name, it in headers})
                 run_blocking(context.deduct(response, on_loop=False))
-            return start_response(status, context.charges.wsgi_headers(headers), *error)
+            return start_response(status, context.wsgi_headers(headers), *error)
 
         token = self.limiter._current.set(context)
         try:
@@ -52,7 +52,7 @@ class RateLimitMiddleware:
             body = self.app(environ, start)
         except (Refusal, RateLimited) as error:
             if isinstance(error, RateLimited):
-                error = Refusal._of_escaped(context.charges, error)
+                error = Refusal._of_escaped(context, error)
             text = error._body.encode()
             headers = [("Content-Type", error._media_type), ("Content-Length", str(len(text)))]
             # A response that has been started can be replaced only by passing the exception.

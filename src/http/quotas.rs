@@ -24,7 +24,8 @@ pub(super) struct Quota {
     pub(super) name: Box<str>,
     pub(super) policy: Policy,
     pub(super) declared_count: f64,
-    declared_parameters: Box<str>,
+    /// `RateLimit-Policy` for this limit alone, at that count.
+    pub(super) declared_policy: Box<str>,
 }
 
 impl Quotas {
@@ -40,13 +41,13 @@ impl Quotas {
                 Some(name) if core.policies.len() == 1 => name,
                 Some(name) => format!("{name} {own_name}"),
             };
-            let mut parameters = String::new();
-            push_parameters(&mut parameters, rate.count(), rate.period);
+            let mut declared_policy = format!("\"{name}\"");
+            push_parameters(&mut declared_policy, rate.count(), rate.period);
             Quota {
                 name: name.into(),
                 policy: *policy,
                 declared_count: rate.count(),
-                declared_parameters: parameters.into(),
+                declared_policy: declared_policy.into(),
             }
         };
         Arc::new(Self {
@@ -66,20 +67,11 @@ impl Quotas {
     }
 }
 
-impl Quota {
-    /// Appends `;q=..;w=..` for the count in force.
-    pub(super) fn push_parameters(&self, text: &mut String, count: f64) {
-        if count == self.declared_count {
-            text.push_str(&self.declared_parameters);
-        } else {
-            push_parameters(text, count, self.policy.rate().period);
-        }
-    }
-}
-
+/// Appends `;q=..;w=..`.
+///
 /// The fields take whole permits in whole seconds, so "5/250ms" becomes 20 in 1. A rate that does
 /// not come out even is rounded down.
-fn push_parameters(text: &mut String, count: f64, period: u64) {
+pub(super) fn push_parameters(text: &mut String, count: f64, period: u64) {
     let mut window = period.div_ceil(SECOND);
     // A bucket keeps its rate in binary, so a whole count may read slightly low.
     let mut quota = (count * ((window * SECOND) as f64 / period as f64) + 1e-3) as u64;
@@ -92,7 +84,13 @@ fn push_parameters(text: &mut String, count: f64, period: u64) {
 
 pub(super) fn push_parameter(text: &mut String, lead: &str, value: u64) {
     text.push_str(lead);
-    text.push_str(itoa::Buffer::new().format(value.min(LARGEST_INTEGER)));
+    text.push_str(decimal(&mut itoa::Buffer::new(), value.min(LARGEST_INTEGER)));
+}
+
+/// Not inlined. A request finds this code out of the cache, so one copy is faster than five.
+#[inline(never)]
+pub(super) fn decimal(digits: &mut itoa::Buffer, value: u64) -> &str {
+    digits.format(value)
 }
 
 /// A structured field's string holds only printable ASCII, so the rest is percent-encoded.

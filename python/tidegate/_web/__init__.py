@@ -12,6 +12,6 @@ In the order in which a limit passes through them:
   `results` describes the outcome to the app.
 
 None of those imports a framework. An adapter subclasses `BaseLimiter` and `Site`. `asgi` and `wsgi`
-add headers to responses, and the `starlette_*` modules are the larger parts of the FastAPI adapter.
+have helpers for those protocols, and the `starlette_*` modules are most of the FastAPI adapter.
 `compat`, `flask_limiter` and `slowapi` translate the options of those two libraries.
 """

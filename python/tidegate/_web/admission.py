@@ -65,7 +65,7 @@ class Charge:
 
     def settle(self, charges: _RequestCharges, cost: Cost) -> None:
         with naming(self.limit.where):
-            charges.settle(self.budgets, self.key, cost)
+            charges.settle_charge(self.budgets, self.key, cost)
 
     def check(self) -> None:
         """Names the limit if a callback gave a key or cost that it cannot take."""
@@ -88,11 +88,10 @@ def fixed_charges(
 class Admission:
     """Takes one request through one group."""
 
-    __slots__ = ("_charges", "_context", "_on_loop", "_request")
+    __slots__ = ("_context", "_on_loop", "_request")
 
     def __init__(self, context: RequestContext, request: Any, on_loop: bool) -> None:
         self._context = context
-        self._charges = context.charges
         self._request = context.site.request_of(context, (), {}) if request is None else request
         self._on_loop = on_loop
 
@@ -139,7 +138,7 @@ class Admission:
             await self._charge(group, checks, now, peek=False)
         except BaseException as error:
             for charge in waited:
-                charge.settle(self._charges, 0)
+                charge.settle(self._context, 0)
             if not isinstance(error, Exception):
                 context.refund_joined(group)
             taken, context.releases = context.releases[len(held) :], held
@@ -158,7 +157,7 @@ class Admission:
         for state in group.banning:
             if state.bans.automatic:
                 await self._count_towards_ban(state, charges)
-        described = max(longest.describe(self._charges), key=lambda it: it.retry_after)
+        described = max(longest.describe(self._context), key=lambda it: it.retry_after)
         await self._raise(group, longest.limit.state, longest.limit, described)
 
     async def deduct(self, charge: Charge, response: object) -> None:
@@ -166,11 +165,11 @@ class Admission:
         rule = charge.limit.rule
         assert rule.deduct_when
         if not await self._call(rule.deduct_when, response):
-            charge.settle(self._charges, 0)
+            charge.settle(self._context, 0)
         elif isinstance(rule.cost, Callback):
             cost = await self._call(rule.cost, self._request)
             if cost != charge.cost:
-                charge.settle(self._charges, cost)
+                charge.settle(self._context, cost)
 
     async def _call(self, callback: Callback, argument: object) -> Any:
         arguments = (argument,) if callback.takes_argument else ()
@@ -283,7 +282,7 @@ class Admission:
         if not wanted:
             return
         try:
-            refused = self._charges.charge(wanted, peek, group.repeats, self._on_loop)
+            refused = self._context.charge(wanted, peek, group.repeats, self._on_loop)
         except (TypeError, ValueError):
             for charge in charges:
                 charge.check()
@@ -299,7 +298,7 @@ class Admission:
         await self.refuse(group, charges, charges[refused])
 
     def _ban_on(self, state: AppState, key: Key) -> RequestLimit | None:
-        waits = (wait for *_, wait in self._charges.readings(state.bans.budgets, key) if wait)
+        waits = (wait for *_, wait in self._context.readings(state.bans.budgets, key) if wait)
         return next((RequestLimit("ban", Amount(), 0, it, it, key) for it in waits), None)
 
     def _may_ban(self, charge: Charge) -> bool:
@@ -323,7 +322,7 @@ class Admission:
                 decision = limiter.acquire(**arguments)
         except RateLimited as refusal:
             decision = refusal.decision
-        self._charges.record(charge.budgets, charge.key, charge.cost, decision)
+        self._context.record(charge.budgets, charge.key, charge.cost, decision)
         if not decision:
             self._context.asked.append((group, [charge], None))
             await self.refuse(group, [charge], charge)
@@ -339,7 +338,7 @@ class Admission:
                 place = limiter._enter(key, limit.rule.timeout)
         except RateLimited as refusal:
             wait, shared = refusal.retry_after, limit.rule.shared
-            self._charges.note_refusal(wait)
+            self._context.note_refusal(wait)
             full = RequestLimit("concurrent", Amount(count), 0, wait, wait, key, shared)
             await self._raise(group, limit.state, limit, full)
         self._context.releases = [*self._context.releases, place.leave]
@@ -355,13 +354,13 @@ class Admission:
             if (
                 limit.state is state
                 and (key == address or limit.key_func == state.settings.key_func)
-                and self._charges.is_own_refusal(charge.budgets, charge.key)
+                and self._context.is_own_refusal(charge.budgets, charge.key)
                 and not self._is_proxy(state, key)
             ):
-                seconds = self._charges.strike(state.bans.budgets, key, self._on_loop)
+                seconds = self._context.strike(state.bans.budgets, key, self._on_loop)
                 if seconds := await self._resolve(seconds):
                     state.bans.note_automatic_ban(seconds)
-                    self._charges.note_refusal(seconds)
+                    self._context.note_refusal(seconds)
                 return
 
     async def _raise(
@@ -374,7 +373,7 @@ class Admission:
         if message:
             described = replace(described, error_message=message)
         site = self._context.site
-        refusal = site.refusal._of(self._charges, described)
+        refusal = site.refusal._of(self._context, described)
         # The limit's own response wins over the limiter's.
         for on_breach in (state.settings.on_breach, limit and limit.rule.on_breach):
             if on_breach and site.is_response(response := await self._call(on_breach, described)):

@@ -156,7 +156,7 @@ def response_to(refusal: Refusal) -> HttpResponseBase:
 def finish(context: RequestContext, response: HttpResponseBase) -> HttpResponseBase:
     """Adds the headers, and has the request's places given back when the body has been sent."""
     # `setdefault` checks each header at length, and these are known to be printable ASCII.
-    context.charges.add_by_lower_name(response.headers._store)
+    context.add_by_lower_name(response.headers._store)
     context.sees_response = False
     # A file is left alone, since the server can send that without reading it.
     if response.streaming and getattr(response, "file_to_stream", None) is None:

@@ -27,7 +27,7 @@ from tidegate._web.app_state import AppState
 from tidegate._web.decorators import Declaration
 from tidegate._web.marks import CHANGES, Mark, marks_on, note_change, outermost_guard
 from tidegate._web.plan import LimitGroup, Plan, is_preflight
-from tidegate._web.request import RequestContext
+from tidegate._web.request import RequestContext, new_context
 from tidegate._web.results import Refusal
 from tidegate._web.routes import BoundRule, Route
 from tidegate._web.rules import flag, method_of
@@ -110,7 +110,7 @@ class FlaskSite(Site):
         """For a request that did not come through `wsgi_app`, or a body that is being streamed."""
         environ = _current_request().environ
         if (context := environ.get(CONTEXT)) is None:
-            context = environ[CONTEXT] = RequestContext(self, environ)
+            context = environ[CONTEXT] = new_context(self, environ)
             flask.after_this_request(functools.partial(_finish, context))
         context.source = environ
         return context
@@ -176,19 +176,10 @@ class FlaskSite(Site):
 
     def _serving(self, wsgi_app: Callable[..., Iterable[bytes]]) -> Callable[..., Iterable[bytes]]:
         def serve(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
-            context = environ[CONTEXT] = RequestContext(self, environ)
-            charges = context.charges
-
-            def start_with_headers(status: str, headers: Any, *error: Any) -> Any:
-                headers = charges.wsgi_headers(headers)
-                # A call that unpacks its arguments is much slower.
-                if error:
-                    return start_response(status, headers, *error)
-                return start_response(status, headers)
-
+            context = environ[CONTEXT] = new_context(self, environ, start_response)
             token = CURRENT.set(context)
             try:
-                body = wsgi_app(environ, start_with_headers)
+                body = wsgi_app(environ, context.start_response)
             except BaseException:
                 context.release()
                 raise
@@ -312,7 +303,7 @@ class FlaskSite(Site):
             *before, error = arguments
             if isinstance(error, RateLimited) and not self._has_handler_for(error):
                 context = CURRENT.get() or self.context_without_hooks()
-                error = RateLimitExceeded._of_escaped(context.charges, error)
+                error = RateLimitExceeded._of_escaped(context, error)
             try:
                 return handle(*before, error)
             except RateLimitExceeded as refusal:
@@ -410,7 +401,7 @@ def _deduct(context: RequestContext, response: T) -> T:
 def _finish(context: RequestContext, response: Response) -> Response:
     """Does the work of the hook around `wsgi_app`."""
     _deduct(context, response)
-    for name, value in context.charges.wsgi_headers([]):
+    for name, value in context.wsgi_headers([]):
         response.headers.setdefault(name, value)
     response.call_on_close(context.release)
     context.sees_response = False

@@ -10,7 +10,7 @@ from tidegate._types import Cost, Seconds
 from tidegate._web.limiter import BaseLimiter
 from tidegate._web.marks import CHANGES, Mark
 from tidegate._web.plan import Plan, is_preflight
-from tidegate._web.request import RequestContext
+from tidegate._web.request import RequestContext, new_context
 from tidegate._web.results import Refusal
 from tidegate._web.routes import APPLICATION, Route
 from tidegate._web.rules import KeyCallback, Limits, declare, naming
@@ -51,7 +51,9 @@ class PlainSite(Site):
     def plan_without_hooks(self, context: RequestContext) -> Plan:
         raise NotImplementedError("the middleware plans every request")
 
-    def open(self, source: Any, sent: str, header: Callable[[Any], Any]) -> RequestContext:
+    def open(
+        self, source: Any, sent: str, header: Callable[[Any], Any], send: Any = None
+    ) -> RequestContext:
         """A planned context. `header` makes a function that reads the request's headers."""
         if self.version != CHANGES.count:
             self.refresh()
@@ -60,9 +62,10 @@ class PlainSite(Site):
             plan.entry = plan.take(lambda limit: True)
             if plan.method != "OTHER":
                 self.plans[sent.upper()] = plan
-        context = RequestContext(self, source)
+        context = new_context(self, source, send)
         context.plan, context.request = plan, source
-        context.free = sent == "OPTIONS" and is_preflight(header(source))
+        if sent == "OPTIONS" and is_preflight(header(source)):
+            context.free = True
         return context
 
 

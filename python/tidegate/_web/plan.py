@@ -45,8 +45,6 @@ class LimitGroup:
         if any(it.key_func for it in limits):
             calls = (it.key_func for it in limits)
             self.key_funcs = [(it and it.function, bool(it and it.takes_argument)) for it in calls]
-        # Whether an admission needs no request object.
-        self.is_native = self.fixed is not None and not self.key_funcs
 
     def _fix(self) -> _FixedCharges | None:
         if (self.limits and self.has_filters) or not all(it.is_fixed for it in self.limits):
@@ -58,7 +56,8 @@ class LimitGroup:
             (it.state.settings.clients, it.budgets, 1 if it.rule.cost is None else it.rule.cost)
             for it in self.limits
         ]
-        return _FixedCharges(charges, ban_limiters, bans.MARKER, self.repeats)
+        automatic = any(state.bans.automatic for state in self.banning)
+        return _FixedCharges(charges, ban_limiters, bans.MARKER, automatic, self.repeats)
 
 
 class Plan:
@@ -84,7 +83,8 @@ class Plan:
         # The guard that no code of the app's precedes, after `entry`.
         self.joined_guard: Guard | None = None
         self._unguarded: list[BoundRule] = []
-        self._guards: dict[object, LimitGroup | None] = {}
+        # What `group_for` has returned, by `Guard.key`.
+        self.guarded: dict[object, LimitGroup | None] = {}
 
     def take(self, wanted: Callable[[BoundRule], object], **options: bool) -> LimitGroup | None:
         """A group of the wanted limits, which their guards will then skip."""
@@ -113,7 +113,7 @@ class Plan:
 
     def group_for(self, guard: Guard) -> LimitGroup | None:
         try:
-            return self._guards[guard.key]
+            return self.guarded[guard.key]
         except KeyError:
             pass
         limits = [self._waiting[it.rule] for it in guard.marks if it.rule in self._waiting]
@@ -126,9 +126,9 @@ class Plan:
             limits += self._unguarded
         joined = guard is self.joined_guard
         group = self.group(limits, joined=joined, repeats=repeats) if limits else None
-        if len(self._guards) >= _MOST_CACHED_GUARDS:
-            self._guards = {}
-        self._guards[guard.key] = group
+        if len(self.guarded) >= _MOST_CACHED_GUARDS:
+            self.guarded = {}
+        self.guarded[guard.key] = group
         return group
 
     def _state_of(self, owner: Any) -> AppState:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Collection,
     Coroutine,
@@ -22,6 +23,7 @@ from tidegate._web.admission import BANS_EXIST, Admission, Charge, fixed_charges
 from tidegate._web.results import RequestLimit
 
 if TYPE_CHECKING:
+    from tidegate._web.asgi import Message, Send
     from tidegate._web.decorators import Guard
     from tidegate._web.limiter import BaseLimiter
     from tidegate._web.plan import LimitGroup, Plan
@@ -32,42 +34,48 @@ T = TypeVar("T")
 Pending: TypeAlias = Coroutine[Any, Any, None]
 
 
-class RequestContext:
+_STARTS = frozenset(["http.response.start", "websocket.accept", "websocket.http.response.start"])
+
+
+class RequestContext(_RequestCharges):
+    """Made by `new_context`, since Python calls a function faster than an `__init__`."""
+
     # Python reads and writes a slot much faster than an attribute with a default in the class.
     __slots__ = (
         "asked",
-        "charges",
         "decided",
         "deductions",
         "free",
         "plan",
         "releases",
         "request",
+        "respond",
         "sees_response",
         "site",
         "source",
     )
 
-    def __init__(self, site: Site, source: Any) -> None:
-        self.site = site
-        # The WSGI environ or the ASGI scope.
-        self.source = source
-        self.charges = _RequestCharges()
-        # Each group that was decided, with its charges. The fast path notes only the keys, as a
-        # third item.
-        self.asked: list[tuple[LimitGroup, list[Charge] | None, list[Any] | None]] = []
-        self.plan: Plan | None = None
-        self.decided: Collection[Guard] = ()
-        # The framework's request object, once there is one.
-        self.request: Any = None
-        # Whether no limit applies, as to a CORS preflight.
-        self.free = False
-        # Whether a hook will still see the response, as `deduct_when` and `concurrent` need.
-        self.sees_response = True
-        # The charges that have a `deduct_when`.
-        self.deductions: Sequence[Charge] = ()
-        # Each gives back a place in a concurrency limit.
-        self.releases: Sequence[Callable[[], object]] = ()
+    site: Site
+    # The WSGI environ or the ASGI scope.
+    source: Any
+    # The server's `start_response` or `send`.
+    respond: Any
+    # The framework's request object, once there is one.
+    request: Any
+    plan: Plan | None
+    # The guards that have nothing left to decide.
+    decided: Collection[Guard]
+    # Each group that was decided, with its charges. The fast path notes only the keys, as a third
+    # item.
+    asked: list[tuple[LimitGroup, list[Charge] | None, list[Any] | None]]
+    # Whether no limit applies, as to a CORS preflight.
+    free: bool
+    # Whether a hook will still see the response, as `deduct_when` and `concurrent` need.
+    sees_response: bool
+    # The charges that have a `deduct_when`.
+    deductions: Sequence[Charge]
+    # Each gives back a place in a concurrency limit.
+    releases: Sequence[Callable[[], object]]
 
     def begin(self, group: LimitGroup, request: Any, on_loop: bool) -> Pending | None:
         """Decides a group. None means that it is admitted, and nothing is left to await."""
@@ -79,16 +87,17 @@ class RequestContext:
             for function, takes_request in group.key_funcs:
                 keys.append(function(request) if takes_request else function and function())
         try:
-            refused = self.charges.charge_fixed(fixed, self.source, keys)
+            refused = self.charge_fixed(fixed, self.source, keys)
         except (TypeError, ValueError):
             # A key is awaitable, or is a mistake that the slow path will report.
             refused = BANS_EXIST
+        if refused is None:
+            self.asked.append((group, None, keys))
+            return None
         if refused == BANS_EXIST:
             return Admission(self, request, on_loop).decide(group, keys)
-        self.asked.append((group, None, keys))
-        if refused is None:
-            return None
-        charges = self._charges_at(-1)
+        charges = fixed_charges(self, group, keys)
+        self.asked.append((group, charges, None))
         return Admission(self, request, on_loop).refuse(group, charges, charges[refused])
 
     def begin_guard(
@@ -96,14 +105,41 @@ class RequestContext:
     ) -> Pending | None:
         if self.free:
             return None
-        if self.plan is None:
-            self.plan = self.site.plan_without_hooks(self)
-        if (group := self.plan.group_for(guard)) is None:
+        if (plan := self.plan) is None:
+            plan = self.plan = self.site.plan_without_hooks(self)
+        if (group := plan.guarded.get(guard.key) or plan.group_for(guard)) is None:
             return None
         request = self.site.request_of(self, args, kwargs)
         if on_loop and group.key_funcs and self.site.offloads_callbacks:
             return Admission(self, request, on_loop).decide(group)
         return self.begin(group, request, on_loop)
+
+    def start_response(self, status: str, headers: Any, exc_info: Any = None) -> Any:
+        """Stands in for a WSGI server's function, and adds the headers."""
+        if exc_info is None:
+            return self.respond(status, self.wsgi_headers(headers))
+        return self.respond(status, self.wsgi_headers(headers), exc_info)
+
+    def send(self, message: Message) -> Awaitable[None]:
+        """Stands in for an ASGI server's function, and adds the headers."""
+        send: Send = self.respond
+        if message["type"] not in _STARTS:
+            return self._send_and_release(message) if self.releases else send(message)
+        if self.deductions:
+            return self._deduct_and_send(message)
+        return send(self.asgi_message(message))
+
+    async def _deduct_and_send(self, message: Message) -> None:
+        message = {**message, "headers": list(message.get("headers", ()))}
+        response = self.site.response_of(message.get("status", 101), message["headers"])
+        await self.deduct(response, on_loop=True)
+        await self.respond(self.asgi_message(message))
+
+    async def _send_and_release(self, message: Message) -> None:
+        """Places are given back with the last part, so background tasks do not hold them."""
+        await self.respond(message)
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.release()
 
     def refund_joined(self, group: LimitGroup) -> None:
         """Refunds the groups that count as one point with a group that has been refused."""
@@ -114,7 +150,7 @@ class RequestContext:
                     return
                 group = earlier
                 for charge in self._charges_at(at):
-                    charge.settle(self.charges, 0)
+                    charge.settle(self, 0)
 
     def _charges_at(self, at: int) -> list[Charge]:
         group, charges, keys = self.asked[at]
@@ -130,7 +166,7 @@ class RequestContext:
         """Each limit that has been asked so far, once."""
         latest = {(it.limit.name, it.budgets): it for it in self._charges()}.values()
         wanted = (it for it in latest if it.budgets.described or not only_described)
-        return [limit for charge in wanted for limit in charge.describe(self.charges)]
+        return [limit for charge in wanted for limit in charge.describe(self)]
 
     def settle(self, owner: BaseLimiter[Any], cost: Cost) -> None:
         charges = [it for it in self._charges() if it.limit.state.owner is owner]
@@ -149,7 +185,7 @@ class RequestContext:
             raise ValueError("this request's cost has already been settled")
         for charge, true_cost in settled:
             if not charge.is_stated:
-                charge.settle(self.charges, true_cost)
+                charge.settle(self, true_cost)
                 charge.is_stated = True
         self.deductions = [it for it in self.deductions if not it.is_stated]
 
@@ -191,3 +227,12 @@ class RequestContext:
         releases, self.releases = self.releases, ()
         for release in releases:
             release()
+
+
+def new_context(site: Site, source: Any, respond: Any = None) -> RequestContext:
+    context = RequestContext()
+    context.site, context.source, context.respond = site, source, respond
+    context.request = context.plan = None
+    context.decided = context.deductions = context.releases = ()
+    context.asked, context.free, context.sees_response = [], False, True
+    return context

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tidegate._native import _Clients
 from tidegate._web.marks import CHANGES, Mark, layers
+from tidegate._web.results import Refusal, Response
 from tidegate._web.routes import Route
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from tidegate._web.limiter import BaseLimiter
     from tidegate._web.plan import Plan
     from tidegate._web.request import RequestContext
-    from tidegate._web.results import Refusal
 
 # Where a request's context is kept in its environ or scope.
 CONTEXT = "tidegate"
@@ -72,6 +72,11 @@ class Site(ABC):
     def is_response(self, value: object) -> bool:
         """Whether what `on_breach` returned can be sent."""
         return False
+
+    def response_of(self, status: int, headers: list[tuple[bytes, bytes]]) -> object:
+        """What `deduct_when` is given for the start of an ASGI response."""
+        pairs = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in headers)
+        return Response(status, {name.lower(): value for name, value in pairs})
 
     def note_refusal(self, context: RequestContext, refusal: Refusal) -> None:  # noqa: B027
         """Called just before a refusal is raised."""

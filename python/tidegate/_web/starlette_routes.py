@@ -62,8 +62,8 @@ class Walk:
     # The routers that have marks.
     groups: list[Router]
     found: list[Found] = field(default_factory=list)
-    # Each router, its list of routes, and a copy of that, by which a change is noticed.
-    routers: list[tuple[Router, list[Any], list[Any]]] = field(default_factory=list)
+    # Each router and a copy of its routes, by which a change is noticed.
+    routers: list[tuple[Router, list[Any]]] = field(default_factory=list)
     # The sites of mounted apps.
     nested: set[Site] = field(default_factory=set)
 
@@ -90,7 +90,7 @@ class Walk:
 
     def _entries(self, router: Router) -> list[Any]:
         copy = list(router.routes)
-        self.routers.append((router, router.routes, copy))
+        self.routers.append((router, copy))
         return copy
 
     def _included(self, router: Any, around: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:

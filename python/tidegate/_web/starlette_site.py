@@ -1,8 +1,8 @@
 """The hooks for one Starlette or FastAPI app.
 
-A middleware opens each request's context and adds the headers. A gate in front of each route then
-decides the limits that need nothing from the app's code, before the body is read. It stands there
-so that no request is matched to its route twice. Limits with callbacks are decided after the
+A middleware opens each request's context and adds the headers. A `RouteHook` in front of each route
+then decides the limits that need nothing from the app's code, before the body is read. It stands
+there so that no request is matched to its route twice. Limits with callbacks are decided after the
 dependencies, mostly by their guards.
 """
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -27,11 +28,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tidegate._errors import RateLimited
-from tidegate._web.asgi import header_reader, send_refusal, sender
+from tidegate._native import _RouteLists
+from tidegate._web.asgi import header_reader, send_refusal
 from tidegate._web.decorators import Guard
 from tidegate._web.marks import CHANGES, guards_on, outermost_guard
 from tidegate._web.plan import Plan, is_preflight
-from tidegate._web.request import Pending, RequestContext
+from tidegate._web.request import Pending, RequestContext, new_context
 from tidegate._web.results import Refusal
 from tidegate._web.routes import Route, resolve
 from tidegate._web.site import CONTEXT, UNROUTED, Site
@@ -48,6 +50,7 @@ CURRENT: ContextVar[RequestContext | None] = ContextVar("tidegate.fastapi", defa
 GROUPS: weakref.WeakValueDictionary[int, Router] = weakref.WeakValueDictionary()
 # The point between a route's dependencies and its endpoint.
 _LATE = "after dependencies"
+_making_site = threading.Lock()
 _TOO_MANY = {
     "description": "Too Many Requests",
     "headers": {
@@ -84,23 +87,22 @@ class StarletteSite(Site):
         self.has_middleware = False
         self.walk = Walk([])
         self._router = router
-        # By gate, and by the identity of the endpoint for requests that pass no gate.
+        self.route_lists = _RouteLists([])
+        # By route hook, and by the identity of the endpoint for requests that pass none.
         self._choices: dict[object, Choice] = {}
 
     @classmethod
     def of(cls, app: Any, router: Router) -> StarletteSite:
-        site: StarletteSite = vars(router).get(SITE) or vars(router).setdefault(
-            SITE, cls(app, router)
-        )
+        # `vars(router)` would give the router a real dict, which makes its attributes slower.
+        if (site := getattr(router, SITE, None)) is None:
+            with _making_site:
+                setattr(router, SITE, site := getattr(router, SITE, None) or cls(app, router))
         return site
 
     def keep_current(self) -> None:
         """Looks at the routes again if they, or any limit, have changed."""
-        if self.version != CHANGES.count:
-            return self.refresh()
-        for router, routes, copy in self.walk.routers:
-            if router.routes is not routes or routes != copy:
-                return self.refresh()
+        if self.version != CHANGES.count or self.route_lists.have_changed():
+            self.refresh()
 
     def refresh(self) -> None:
         walk = self._walk()
@@ -108,12 +110,12 @@ class StarletteSite(Site):
         for found in walk.found:
             places[id(getattr(found.details, "endpoint", None))].append(found)
             if self.has_middleware:
-                places[Gate.of(found.server)].append(found)
+                places[RouteHook.of(found.server)].append(found)
                 # A limit that cannot be opened will fail its own route.
                 with contextlib.suppress(TypeError, ValueError, OSError):
                     self._document(found)
         self._choices = {key: Choice(found) for key, found in places.items()}
-        self.walk = walk
+        self.walk, self.route_lists = walk, _RouteLists(walk.routers)
         super().refresh()
 
     def routes(self) -> Iterator[Route]:
@@ -145,6 +147,11 @@ class StarletteSite(Site):
     def is_response(self, value: object) -> bool:
         return isinstance(value, Response)
 
+    def response_of(self, status: int, headers: list[tuple[bytes, bytes]]) -> Response:
+        response = Response(status_code=status)
+        response.raw_headers = headers
+        return response
+
     def note_refusal(self, context: RequestContext, refusal: Refusal) -> None:
         handle_by_default(context.source, RateLimitExceeded, answer)
         # slowapi's name for it, which handlers that were written for slowapi read.
@@ -155,7 +162,7 @@ class StarletteSite(Site):
     ) -> None:
         candidates = (it for it in (result, *kwargs.values()) if isinstance(it, Response))
         if (response := next(candidates, None)) is not None:
-            for name, value in context.charges.wsgi_headers([]):
+            for name, value in context.wsgi_headers([]):
                 response.headers.setdefault(name, value)
 
     def plan_without_hooks(self, context: RequestContext) -> Plan:
@@ -171,14 +178,15 @@ class StarletteSite(Site):
                 self.plans[found, sent.upper(), "no hooks"] = plan
         return plan
 
-    def plan_at(self, gate: Gate, scope: Scope, sent: str) -> Plan | None:
-        if (choice := self._choices.get(gate)) is None:
+    def plan_at(self, hook: RouteHook, scope: Scope, sent: str) -> Plan | None:
+        if (choice := self._choices.get(hook)) is None:
             return None
         found = choice.of(scope)
-        if (plan := self.plans.get((found, sent))) is None:
+        place = hook if choice.is_single else found
+        if (plan := self.plans.get((place, sent))) is None:
             plan = self._plan(found, found.route.plan_method(sent))
-        if plan.method != "OTHER":
-            self.plans[gate if choice.is_single else found, sent.upper()] = plan
+            if plan.method != "OTHER":
+                self.plans[place, sent.upper()] = plan
         return plan
 
     def _walk(self) -> Walk:
@@ -233,23 +241,24 @@ class Middleware:
         self._site = site
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        site = self._site
+        app, site = self.app, self._site
         if scope["type"] == "lifespan":
-            return await self.app(scope, receive, _refreshing(site, send))
+            return await app(scope, receive, _refreshing(site, send))
         if CONTEXT in scope and _continues(scope[CONTEXT], site):
-            return await self.app(scope, receive, send)
+            return await app(scope, receive, send)
 
-        site.keep_current()
-        context = scope[CONTEXT] = RequestContext(site, scope)
-        send = sender(context, send, _response)
+        # This is `keep_current`, less the time of a call.
+        if site.version != CHANGES.count or site.route_lists.have_changed():
+            site.refresh()
+        context = scope[CONTEXT] = new_context(site, scope, send)
         token = CURRENT.set(context)
         try:
-            await self.app(scope, receive, send)
+            await app(scope, receive, context.send)
         except (RateLimited, RateLimitExceeded) as error:
             # It came from a core limiter, an exception handler or a middleware further in.
-            if context.charges.headers_sent:
+            if context.headers_sent:
                 raise
-            await _answer_escaped(context, error, receive, send)
+            await _answer_escaped(context, error, receive, context.send)
         except Exception as error:
             # Its response is made further out, and will not pass through here.
             status = error.status_code if isinstance(error, StarletteException) else 500
@@ -299,7 +308,7 @@ async def _answer_escaped(
     scope = context.source
     refusal: Any = error
     if isinstance(error, RateLimited):
-        refusal = RateLimitExceeded._of_escaped(context.charges, error)
+        refusal = RateLimitExceeded._of_escaped(context, error)
 
     async def refuse(*_: object) -> None:
         context.site.note_refusal(context, refusal)
@@ -313,10 +322,10 @@ async def _answer_escaped(
         await send_refusal(scope, send, refusal)
 
 
-class Gate:
+class RouteHook:
     """Stands in for a route's `handle`, or for a router's answer when nothing matches.
 
-    A route may serve several apps, so its gate takes the site from the request.
+    A route may serve several apps, so its hook takes the site from the request.
     """
 
     def __init__(self, server: Any, serve: ASGIApp) -> None:
@@ -324,32 +333,40 @@ class Gate:
         self._serve = serve
 
     @classmethod
-    def of(cls, server: Any) -> Gate:
+    def of(cls, server: Any) -> RouteHook:
         name = "default" if isinstance(server, Router) else "handle"
-        gate: Gate | None = vars(server).get("_tidegate_gate")
-        if gate is not None and gate._server is not server:
-            # FastAPI copied the route, with a gate that leads to the original.
-            if getattr(vars(server).get(name), "__self__", None) is gate:
+        hook: RouteHook | None = getattr(server, "_tidegate_route_hook", None)
+        if hook is not None and hook._server is not server:
+            # FastAPI copied the route, with a hook that leads to the original.
+            if getattr(vars(server).get(name), "__self__", None) is hook:
                 delattr(server, name)
-            gate = None
-        if gate is None:
-            gate = server._tidegate_gate = cls(server, getattr(server, name))
-            setattr(server, name, gate.handle)
-        return gate
+            hook = None
+        if hook is None:
+            hook = server._tidegate_route_hook = cls(server, getattr(server, name))
+            setattr(server, name, hook.handle)
+        return hook
 
     def handle(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Makes no coroutine of its own for a request that plain limits admit."""
-        if (context := scope.get(CONTEXT)) is not None:
-            site, method = context.site, scope.get("method", "GET")
-            if plan := site.plans.get((self, method)) or site.plan_at(self, scope, method):
-                context.source, context.plan, context.decided = scope, plan, plan.decided
-                if method == "OPTIONS" and is_preflight(header_reader(scope)):
-                    context.free = True
-                elif group := plan.entry:
-                    request = None if group.is_native else _connection(scope)
-                    if pending := context.begin(group, request, True):
-                        return self._serve_after(pending, scope, receive, send)
-        return self._serve(scope, receive, send)
+        serve = self._serve
+        try:
+            context, method = scope[CONTEXT], scope["method"]
+            plan = context.site.plans[self, method]
+        except KeyError:
+            plan = None
+        if plan is None:
+            context, method = scope.get(CONTEXT), scope.get("method", "GET")
+            if context is None or (plan := context.site.plan_at(self, scope, method)) is None:
+                return serve(scope, receive, send)
+
+        context.source, context.plan, context.decided = scope, plan, plan.decided
+        if method == "OPTIONS" and is_preflight(header_reader(scope)):
+            context.free = True
+        elif (group := plan.entry) is not None:
+            request = _connection(scope) if group.key_funcs else None
+            if pending := context.begin(group, request, True):
+                return self._serve_after(pending, scope, receive, send)
+        return serve(scope, receive, send)
 
     async def _serve_after(
         self, pending: Pending, scope: Scope, receive: Receive, send: Send
@@ -373,12 +390,6 @@ def find_connection(values: Iterable[object]) -> HTTPConnection | None:
 def _connection(scope: Scope) -> HTTPConnection:
     """It cannot read the body, which would take that away from the handler."""
     return Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
-
-
-def _response(status: int, headers: Any) -> Response:
-    response = Response(status_code=status)
-    response.raw_headers = headers
-    return response
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:

@@ -11,7 +11,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::quotas::{Quota, Quotas, push_parameter};
+use super::quotas::{Quota, Quotas, decimal, push_parameter, push_parameters};
 use crate::{
     Policy,
     sys::clock::nanos,
@@ -155,27 +155,29 @@ impl Report {
     pub(crate) fn headers(&self, mut set: impl FnMut(Header, &str)) {
         let mut digits = itoa::Buffer::new();
         if let Some(wait) = self.retry_after() {
-            set(Header::RetryAfter, digits.format(nanos(wait).div_ceil(SECOND)));
+            set(Header::RetryAfter, decimal(&mut digits, nanos(wait).div_ceil(SECOND)));
         }
         let tightness = |(_, row): &(_, &Row)| (row.wait, Reverse(row.remaining), row.reset_after);
         let Some((at, tightest)) = self.rows.iter().enumerate().max_by_key(tightness) else {
             return;
         };
-        set(Header::Limit, digits.format(tightest.limit));
-        set(Header::Remaining, digits.format(tightest.remaining));
+        set(Header::Limit, decimal(&mut digits, tightest.limit));
+        set(Header::Remaining, decimal(&mut digits, tightest.remaining));
         if let Some(reset) = tightest.reset() {
-            set(Header::Reset, digits.format(reset));
+            set(Header::Reset, decimal(&mut digits, reset));
         }
 
         let mut text = String::with_capacity(128);
-        for (at, row) in self.rows.iter().enumerate() {
-            text.push_str(if at > 0 { ", " } else { "" });
-            self.push_name(&mut text, at);
-            row.quota().push_parameters(&mut text, row.count);
+        if let [only] = &self.rows[..]
+            && only.count == only.quota().declared_count
+        {
+            set(Header::Policy, &only.quota().declared_policy);
+        } else {
+            self.push_policies(&mut text);
+            set(Header::Policy, &text);
+            text.clear();
         }
-        set(Header::Policy, &text);
 
-        text.clear();
         self.push_name(&mut text, at);
         push_parameter(&mut text, ";r=", tightest.remaining);
         let seconds = tightest.resets_in().map(|nanos| nanos.div_ceil(SECOND));
@@ -207,6 +209,14 @@ impl Report {
              \"title\":\"Too Many Requests\",\"status\":429,\"detail\":{detail},\
              \"violated-policies\":[{violated}]}}"
         )
+    }
+
+    fn push_policies(&self, text: &mut String) {
+        for (at, row) in self.rows.iter().enumerate() {
+            text.push_str(if at > 0 { ", " } else { "" });
+            self.push_name(text, at);
+            push_parameters(text, row.count, row.quota().policy.rate().period);
+        }
     }
 
     /// Appends a row's name in quotes. The second of one name ends in `#2`, and so on.

@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use pyo3::{
-    prelude::*,
-    types::{PyDict, PyList},
-};
+use pyo3::{prelude::*, types::PyDict};
 
 use super::client::Clients;
 use crate::{
     http::Quotas,
-    limiter::{Charge, Core},
+    limiter::{Answer, Charge, Core},
     python::{
-        arguments::{self, Cost},
+        arguments::{self, Argument, Cost, Part},
         limiter::Limiter,
     },
     store::Backend,
@@ -29,12 +26,17 @@ pub(super) enum Visibility {
 }
 
 /// A limiter, with how responses describe it.
+pub(super) struct Described {
+    pub(super) quotas: Arc<Quotas>,
+    pub(super) visibility: Visibility,
+}
+
+/// Python's handle on a [`Described`].
 #[pyclass(frozen, module = "tidegate._native", name = "_Budgets")]
 pub(super) struct Budgets {
     #[pyo3(get)]
     limiter: Py<Limiter>,
-    pub(super) quotas: Arc<Quotas>,
-    pub(super) visibility: Visibility,
+    pub(super) described: Arc<Described>,
 }
 
 #[pymethods]
@@ -47,12 +49,13 @@ impl Budgets {
             (true, false) => Visibility::Body,
             (true, true) => Visibility::Headers,
         };
-        Self { quotas: Quotas::new(&limiter.get().core, title), limiter, visibility }
+        let quotas = Quotas::new(&limiter.get().core, title);
+        Self { limiter, described: Arc::new(Described { quotas, visibility }) }
     }
 
     #[getter]
     fn described(&self) -> bool {
-        self.visibility != Visibility::Hidden
+        self.described.visibility != Visibility::Hidden
     }
 
     /// Whether one of its stacked limits has this unit.
@@ -63,11 +66,54 @@ impl Budgets {
 
 impl Budgets {
     pub(super) fn core(&self) -> &Arc<Core> {
-        &self.quotas.core
+        &self.described.quotas.core
     }
 }
 
-type FixedLimit = (Py<Clients>, Py<Budgets>, Cost);
+/// One limit of a [`FixedCharges`], which Python gives as a tuple of these fields.
+pub(super) struct FixedLimit {
+    clients: Py<Clients>,
+    pub(super) budgets: Py<Budgets>,
+    cost: Cost,
+}
+
+impl<'py> FromPyObject<'_, 'py> for FixedLimit {
+    type Error = PyErr;
+
+    fn extract(fields: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let (clients, budgets, cost) = fields.extract()?;
+        Ok(Self { clients, budgets, cost })
+    }
+}
+
+impl FixedLimit {
+    /// What a request asks of it. With no key, the key is the client of the environ or scope.
+    pub(super) fn charge(
+        &self,
+        request: &Bound<'_, PyDict>,
+        key: Argument<'_, '_>,
+    ) -> PyResult<Charge> {
+        let (core, cost) = (self.budgets.get().core(), self.cost.clone());
+        match key {
+            Some(_) => arguments::charge(core, key, cost),
+            None => Ok(core.charge(self.clients.get().client(request)?, cost)?),
+        }
+    }
+
+    /// Decides that charge, if the limiter's fast path can.
+    #[inline]
+    pub(super) fn check_quickly(
+        &self,
+        request: &Bound<'_, PyDict>,
+        key: Argument<'_, '_>,
+    ) -> PyResult<Option<Answer>> {
+        let core = self.budgets.get().core();
+        Ok(match key {
+            Some(key) => core.check_quickly(&Part::new(key)?, &self.cost),
+            None => core.check_quickly(&self.clients.get().client(request)?, &self.cost),
+        })
+    }
+}
 
 /// A group of limits on a local store whose costs are the same for every request.
 #[pyclass(frozen, module = "tidegate._native", name = "_FixedCharges")]
@@ -75,6 +121,9 @@ pub(super) struct FixedCharges {
     pub(super) limits: Box<[FixedLimit]>,
     /// For each limiter's bans, the key that is paused while there are any.
     markers: Box<[(Arc<Core>, Charge)]>,
+    /// Whether refusals lead to bans. Those need to know whether a key had a budget of its own,
+    /// which the limiter's fast path does not say.
+    pub(super) bans_automatically: bool,
     /// Whether to charge a budget that the request has already paid.
     pub(super) repeats: bool,
 }
@@ -86,13 +135,15 @@ impl FixedCharges {
         limits: Vec<FixedLimit>,
         bans: Vec<Py<Limiter>>,
         marker: &Bound<'_, PyAny>,
+        bans_automatically: bool,
         repeats: bool,
     ) -> PyResult<Self> {
         let markers = bans.iter().map(|limiter| {
             let core = &limiter.get().core;
             Ok((core.clone(), arguments::charge(core, Some(marker), Cost::Same(0))?))
         });
-        Ok(Self { limits: limits.into(), markers: markers.collect::<PyResult<_>>()?, repeats })
+        let markers = markers.collect::<PyResult<_>>()?;
+        Ok(Self { limits: limits.into(), markers, bans_automatically, repeats })
     }
 }
 
@@ -107,21 +158,5 @@ impl FixedCharges {
             }
         }
         Ok(false)
-    }
-
-    /// What a request asks of one limit. A key that is `None`, or has no list, is the client.
-    #[inline(always)]
-    pub(super) fn charge(
-        &self,
-        at: usize,
-        request: &Bound<'_, PyDict>,
-        keys: Option<&Bound<'_, PyList>>,
-    ) -> PyResult<Charge> {
-        let (clients, budgets, cost) = &self.limits[at];
-        let core = budgets.get().core();
-        match keys.map(|keys| keys.get_item(at)).transpose()?.filter(|key| !key.is_none()) {
-            Some(key) => arguments::charge(core, Some(&key), cost.clone()),
-            None => Ok(core.charge(clients.get().client(request)?, cost.clone())?),
-        }
     }
 }

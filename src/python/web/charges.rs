@@ -15,15 +15,15 @@ use pyo3::{
 use smallvec::SmallVec;
 
 use super::{
-    budgets::{Budgets, FixedCharges, Visibility},
+    budgets::{Budgets, Described, FixedCharges, Visibility},
+    charge_log::{ChargeLog, Entry, Unrecorded, share_stats},
     headers,
-    ledger::{Entry, Ledger, Unrecorded, share_stats},
 };
 use crate::{
     Cost as _, Result,
-    http::{PROBLEM_JSON, Quotas},
+    http::PROBLEM_JSON,
     limiter::{
-        self, Charge,
+        self, Charge, Core,
         transaction::protocol::{self, Verdict},
     },
     python::{
@@ -36,7 +36,7 @@ use crate::{
         clock::nanos,
         task::{self, lock},
     },
-    types::outcome::{Mode, duration},
+    types::outcome::{Mode, Outcome, duration},
 };
 
 /// What `charge_fixed` returns, having charged nothing, while some client is banned.
@@ -44,8 +44,7 @@ const BANS_EXIST: isize = -1;
 
 /// One part of a transaction.
 struct Member {
-    quotas: Arc<Quotas>,
-    visibility: Visibility,
+    limit: Arc<Described>,
     charge: Charge,
     /// Its index in the caller's list.
     place: usize,
@@ -53,11 +52,17 @@ struct Member {
     is_counted: bool,
 }
 
+impl Member {
+    fn core(&self) -> &Arc<Core> {
+        &self.limit.quotas.core
+    }
+}
+
 type Members = SmallVec<[Member; 2]>;
 
-/// One request's charges. It holds no Python object, so a scope that holds it forms no cycle.
-#[pyclass(frozen, module = "tidegate._native", name = "_RequestCharges")]
-pub(super) struct RequestCharges(Arc<Mutex<Ledger>>);
+/// One request's charges, and the base class of Python's `RequestContext`.
+#[pyclass(frozen, subclass, module = "tidegate._native", name = "_RequestCharges")]
+pub(super) struct RequestCharges(Mutex<ChargeLog>);
 
 impl RequestCharges {
     /// Adds a charge, unless another of the request's limits has led to the same budget.
@@ -71,26 +76,15 @@ impl RequestCharges {
     ) {
         let key = charge.key.id;
         let is_same = |it: &Member| {
-            it.charge.key.id == key
-                && std::ptr::eq(it.quotas.core.declared(), budgets.core().declared())
+            it.charge.key.id == key && std::ptr::eq(it.core().declared(), budgets.core().declared())
         };
-        let ledger = lock(&self.0);
-        if !members.iter().any(is_same) && (again || !ledger.has_paid(budgets, key)) {
-            let (quotas, visibility) = (budgets.quotas.clone(), budgets.visibility);
-            let is_counted = (!again && ledger.has_counted(&quotas.core))
-                || members.iter().any(|it| share_stats(&it.quotas.core, &quotas.core));
-            members.push(Member { quotas, visibility, charge, place: at, is_counted });
+        let log = lock(&self.0);
+        if !members.iter().any(is_same) && (again || !log.has_paid(budgets, key)) {
+            let (limit, core) = (budgets.described.clone(), budgets.core());
+            let is_counted = (!again && log.has_counted(core))
+                || members.iter().any(|it| share_stats(it.core(), core));
+            members.push(Member { limit, charge, place: at, is_counted });
         }
-    }
-
-    /// Decides one limit on a local store, and returns whether it admits the request.
-    #[inline(always)]
-    fn take(&self, limit: (&Arc<Quotas>, Visibility), charge: &Charge) -> Result<bool> {
-        let outcome = limit.0.core.decide(charge, Mode::TAKE)?;
-        let is_admitted = outcome.wait() == 0;
-        let entry = Entry::new(limit, charge, outcome, is_admitted);
-        lock(&self.0).push(entry);
-        Ok(is_admitted)
     }
 
     /// Kept out of line, so that a request with one limit does not pay for its large stack frame.
@@ -102,23 +96,34 @@ impl RequestCharges {
         keys: Option<&Bound<'_, PyList>>,
     ) -> PyResult<Option<usize>> {
         let mut members = Members::new();
-        for (at, (_, budgets, _)) in fixed.limits.iter().enumerate() {
-            let charge = fixed.charge(at, request, keys)?;
-            self.add(&mut members, budgets.get(), charge, at, fixed.repeats);
+        for (at, limit) in fixed.limits.iter().enumerate() {
+            let charge = limit.charge(request, key_at(keys, at)?.as_ref())?;
+            self.add(&mut members, limit.budgets.get(), charge, at, fixed.repeats);
         }
         Ok(match &members[..] {
             [] => None,
-            [Member { quotas, visibility, charge, place, is_counted: false }] => {
-                (!self.take((quotas, *visibility), charge)?).then_some(*place)
+            [Member { limit, charge, place, is_counted: false }] => {
+                let outcome = limit.quotas.core.decide(charge, Mode::TAKE)?;
+                let is_admitted = outcome.wait() == 0;
+                lock(&self.0).push(Entry::of(limit, charge, outcome, is_admitted));
+                (!is_admitted).then_some(*place)
             }
             _ => record(&self.0, limiter::run(false, decide(&members, false))?),
         })
     }
 }
 
+/// What a limit's key function returned, unless that was `None`.
+fn key_at<'py>(
+    keys: Option<&Bound<'py, PyList>>,
+    at: usize,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    Ok(keys.map(|keys| keys.get_item(at)).transpose()?.filter(|key| !key.is_none()))
+}
+
 /// Makes every charge or none. A peek that finds room leaves no trace, but its refusal is final.
 async fn decide(members: &[Member], is_peek: bool) -> Result<(Unrecorded, Option<usize>)> {
-    let parts: SmallVec<[_; 2]> = members.iter().map(|it| (&*it.quotas.core, &it.charge)).collect();
+    let parts: SmallVec<[_; 2]> = members.iter().map(|it| (&**it.core(), &it.charge)).collect();
     let mode = if is_peek { Mode::Peek } else { Mode::TAKE };
     let Verdict { mut outcomes, refused_by } = match protocol::ask(&parts, mode).await {
         Ok(verdict) if is_peek && verdict.refused_by.is_none() => {
@@ -146,15 +151,14 @@ async fn decide(members: &[Member], is_peek: bool) -> Result<(Unrecorded, Option
 
     let mut entries = Unrecorded(SmallVec::new());
     for (it, outcome) in members.iter().zip(outcomes) {
-        let limit = (&it.quotas, it.visibility);
-        entries.0.push(Entry::new(limit, &it.charge, outcome, refused.is_none()));
+        entries.0.push(Entry::of(&it.limit, &it.charge, outcome, refused.is_none()));
     }
     Ok((entries, refused))
 }
 
-fn record(ledger: &Mutex<Ledger>, (mut entries, at): (Unrecorded, Option<usize>)) -> Option<usize> {
-    let mut ledger = lock(ledger);
-    mem::take(&mut entries.0).into_iter().for_each(|entry| ledger.push(entry));
+fn record(log: &Mutex<ChargeLog>, (mut entries, at): (Unrecorded, Option<usize>)) -> Option<usize> {
+    let mut log = lock(log);
+    mem::take(&mut entries.0).into_iter().for_each(|entry| log.push(entry));
     at
 }
 
@@ -178,7 +182,7 @@ where
 impl RequestCharges {
     #[new]
     fn new() -> Self {
-        Self(Arc::default())
+        Self(Mutex::default())
     }
 
     /// Like `charge`, for a group that is known in advance. A key that is `None`, or has no list,
@@ -192,42 +196,46 @@ impl RequestCharges {
         if fixed.bans_exist()? {
             return Ok(Some(BANS_EXIST));
         }
-        let refused = match &*fixed.limits {
-            [] => None,
-            // The request's first limit can repeat no other.
-            [(_, budgets, _)] if lock(&self.0).is_empty() => {
-                let (budgets, charge) = (budgets.get(), fixed.charge(0, request, keys)?);
-                (!self.take((&budgets.quotas, budgets.visibility), &charge)?).then_some(0)
-            }
-            _ => self.charge_together(fixed, request, keys)?,
-        };
-        Ok(refused.map(usize::cast_signed))
+        if fixed.limits.is_empty() {
+            return Ok(None);
+        }
+        // The request's first limit can repeat no other.
+        if let [only] = &*fixed.limits
+            && !fixed.bans_automatically
+            && lock(&self.0).is_empty()
+            && let Some(answer) = only.check_quickly(request, key_at(keys, 0)?.as_ref())?
+        {
+            let (limit, is_admitted) = (&only.budgets.get().described, answer.reading.wait == 0);
+            let outcome = Outcome::single(answer.reading, answer.generation);
+            lock(&self.0).push(Entry::new(limit, answer.key, false, outcome, is_admitted));
+            return Ok((!is_admitted).then_some(0));
+        }
+        Ok(self.charge_together(fixed, request, keys)?.map(usize::cast_signed))
     }
 
     /// Makes every charge and gives `None`, or makes none and gives the index of the one with the
     /// longest wait. The last part of a charge says whether its refusal may count towards a ban.
     fn charge<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         charges: Vec<(Py<Budgets>, Bound<'py, PyAny>, Cost, bool)>,
         peek: bool,
         repeats: bool,
         on_loop: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let mut members = Members::new();
+        let (py, mut members) = (this.py(), Members::new());
         for (at, (budgets, key, cost, may_ban)) in charges.into_iter().enumerate() {
             let budgets = budgets.get();
             let mut charge = arguments::charge(budgets.core(), Some(&key), cost)?;
             charge.may_ban = may_ban;
-            self.add(&mut members, budgets, charge, at, repeats);
+            this.get().add(&mut members, budgets, charge, at, repeats);
         }
-        if !members.iter().any(|it| it.quotas.core.is_remote()) {
+        if !members.iter().any(|it| it.core().is_remote()) {
             let answers = limiter::run(false, decide(&members, peek))?;
-            return record(&self.0, answers).into_bound_py_any(py);
+            return record(&this.get().0, answers).into_bound_py_any(py);
         }
-        let ledger = self.0.clone();
+        let this = this.clone().unbind();
         let answers = task::detach_on_drop(async move { decide(&members, peek).await });
-        finish(py, (true, on_loop), async move { Ok(record(&ledger, answers.await?)) })
+        finish(py, (true, on_loop), async move { Ok(record(&this.get().0, answers.await?)) })
     }
 
     /// Notes the end of a wait.
@@ -239,9 +247,9 @@ impl RequestCharges {
         decision: &Decision,
     ) -> PyResult<()> {
         let charge = arguments::charge(budgets.core(), Some(key), cost)?;
-        let (limit, outcome) = ((&budgets.quotas, budgets.visibility), decision.outcome());
+        let (limit, outcome) = (&budgets.described, decision.outcome());
         let is_admitted = outcome.wait() == 0;
-        lock(&self.0).push(Entry::new(limit, &charge, outcome, is_admitted));
+        lock(&self.0).push(Entry::of(limit, &charge, outcome, is_admitted));
         Ok(())
     }
 
@@ -253,11 +261,11 @@ impl RequestCharges {
     }
 
     /// States the true cost of the latest charge to a budget that has not been settled, if any.
-    fn settle(&self, budgets: &Budgets, key: &Bound<'_, PyAny>, cost: Cost) -> PyResult<()> {
+    fn settle_charge(&self, budgets: &Budgets, key: &Bound<'_, PyAny>, cost: Cost) -> PyResult<()> {
         let id = arguments::key(budgets.core(), Some(key))?;
-        let mut ledger = lock(&self.0);
-        let Some(entry) = ledger.latest_open(budgets, id) else { return Ok(()) };
-        let admission = entry.core().decision(&entry.charge, entry.outcome.clone(), Mode::TAKE);
+        let mut log = lock(&self.0);
+        let Some(entry) = log.latest_open(budgets, id) else { return Ok(()) };
+        let admission = entry.decision();
         if admission.is_ambiguous(cost.parts()) {
             return Err(PyTypeError::new_err(
                 "this request gave each stacked limit its own cost, so settle needs one for each \
@@ -266,7 +274,7 @@ impl RequestCharges {
         }
         let Some(settlement) = admission.settlements(cost)?.pop() else { return Ok(()) };
         let settlement = entry.settle(settlement.costs);
-        drop(ledger);
+        drop(log);
         blocking::send_future(key.py(), budgets.core(), settlement.apply_async())
     }
 
@@ -279,13 +287,13 @@ impl RequestCharges {
         key: &Bound<'_, PyAny>,
     ) -> PyResult<Vec<(String, u64, u64, f64, f64)>> {
         let key = arguments::key(budgets.core(), Some(key))?;
-        let ledger = lock(&self.0);
-        let Some(entry) = ledger.latest(budgets, key) else { return Ok(Vec::new()) };
+        let log = lock(&self.0);
+        let Some(entry) = log.latest(budgets, key) else { return Ok(Vec::new()) };
         let seconds = |nanos| match nanos {
             u64::MAX => f64::INFINITY,
             _ => arguments::seconds(duration(nanos)),
         };
-        let readings = entry.quotas.names().zip(&entry.outcome.readings).map(|(name, it)| {
+        let readings = entry.limit.quotas.names().zip(&entry.outcome.readings).map(|(name, it)| {
             (name.to_owned(), it.limit, it.remaining, seconds(it.reset_after), seconds(it.wait))
         });
         Ok(readings.collect())
@@ -294,8 +302,8 @@ impl RequestCharges {
     /// Whether a budget refused the request by itself, rather than for a pause or a failed store.
     fn is_own_refusal(&self, budgets: &Budgets, key: &Bound<'_, PyAny>) -> PyResult<bool> {
         let key = arguments::key(budgets.core(), Some(key))?;
-        let ledger = lock(&self.0);
-        Ok(ledger.latest(budgets, key).is_some_and(|it| it.core().is_own_refusal(&it.outcome)))
+        let log = lock(&self.0);
+        Ok(log.latest(budgets, key).is_some_and(|it| it.core().is_own_refusal(&it.outcome)))
     }
 
     /// Counts a refusal towards the ban of `bans`. Gives the ban's seconds if the key is now banned.
@@ -314,16 +322,16 @@ impl RequestCharges {
 
     /// A new list of these WSGI headers and the request's own.
     fn wsgi_headers<'py>(&self, headers: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
-        headers::extended(headers::copy(headers)?, &self.0, false)
+        headers::extended(headers.clone(), &self.0, false)
     }
 
     /// An ASGI message that starts a response, with the request's headers added.
     fn asgi_message<'py>(&self, message: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = message.py();
         {
-            let mut ledger = lock(&self.0);
-            ledger.headers_sent = true;
-            if ledger.is_empty() {
+            let mut log = lock(&self.0);
+            log.headers_sent = true;
+            if log.is_empty() {
                 return Ok(message);
             }
         }
@@ -333,7 +341,7 @@ impl RequestCharges {
             Err(_) => py.get_type::<PyDict>().call1((message,))?.cast_into()?,
         };
         let name = intern!(py, "headers");
-        let own = copy.get_item(name)?.map_or(Ok(PyList::empty(py)), |it| headers::copy(&it))?;
+        let own = copy.get_item(name)?.unwrap_or_else(|| PyList::empty(py).into_any());
         copy.set_item(name, headers::extended(own, &self.0, true)?)?;
         Ok(copy.into_any())
     }

@@ -8,6 +8,7 @@ use pyo3::{
 use smallvec::SmallVec;
 
 use crate::{
+    Key,
     http::{Client, Peer, Proxies, parse_address},
     python::arguments,
 };
@@ -38,8 +39,9 @@ impl Clients {
     }
 
     /// The key of the client of an environ or scope.
-    fn key(&self, request: &Bound<'_, PyDict>) -> PyResult<String> {
-        Ok(self.client(request)?.to_string())
+    fn key<'py>(&self, request: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyString>> {
+        let text = |bytes: Option<&[u8]>| PyString::from_bytes(request.py(), bytes.unwrap_or(b""));
+        self.client(request)?.with_bytes(text)
     }
 
     /// Whether the client may stand for many, and so must not be banned automatically.
@@ -62,6 +64,7 @@ impl Clients {
 }
 
 impl Clients {
+    #[inline]
     pub(super) fn client(&self, request: &Bound<'_, PyDict>) -> PyResult<Client> {
         let py = request.py();
         let peer = read_peer(if self.asgi {
@@ -77,6 +80,7 @@ impl Clients {
         }
     }
 
+    #[inline(never)]
     fn of_environ(&self, peer: Peer, environ: &Bound<'_, PyDict>) -> PyResult<Client> {
         let line = environ.get_item(&self.environ_key)?;
         let line = line.as_ref().and_then(|line| line.cast::<PyString>().ok());
@@ -84,6 +88,7 @@ impl Clients {
         Ok(self.proxies.client(peer, line.iter().map(|line| line.as_bytes())))
     }
 
+    #[inline(never)]
     fn of_scope(&self, peer: Peer, scope: &Bound<'_, PyDict>) -> PyResult<Client> {
         let lines = header_lines(scope, self.proxies.header())?;
         Ok(self.proxies.client(peer, lines.iter().map(|line| line.as_bytes())))
@@ -119,6 +124,7 @@ fn header_lines<'py>(
 }
 
 /// One half of a pair, which ASGI allows to be a list.
+#[inline]
 pub(super) fn part<'py>(pair: &Bound<'py, PyAny>, at: usize) -> PyResult<Bound<'py, PyAny>> {
     match pair.cast_exact::<PyTuple>() {
         Ok(pair) => pair.get_item(at),

@@ -5,73 +5,61 @@ use std::sync::Mutex;
 use once_cell::race::OnceBox;
 use pyo3::{
     prelude::*,
-    types::{PyBytes, PyDict, PyList, PyString, PyTuple},
+    types::{PyBytes, PyDict, PyList, PyString},
 };
-use smallvec::SmallVec;
 
-use super::{client::part, ledger::Ledger};
+use super::{as_list, charge_log::ChargeLog, client::part};
 use crate::{http::Header, sys::task::lock};
 
-/// A list of the headers that can be extended without changing the app's own.
-pub(super) fn copy<'py>(headers: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
-    match headers.cast_exact::<PyList>() {
-        Ok(list) => Ok(list.get_slice(0, list.len())),
-        Err(_) => Ok(headers.py().get_type::<PyList>().call1((headers,))?.cast_into()?),
-    }
-}
-
-/// Appends the ledger's headers to a list. Where the app has set one itself, the app's stands.
+/// A new list of the app's headers and the request's. Where the app has set one itself, the app's
+/// stands.
+#[inline]
 pub(super) fn extended<'py>(
-    list: Bound<'py, PyList>,
-    ledger: &Mutex<Ledger>,
+    own: Bound<'py, PyAny>,
+    log: &Mutex<ChargeLog>,
     asgi: bool,
 ) -> PyResult<Bound<'py, PyList>> {
-    let py = list.py();
-    let values = values(py, ledger, asgi);
-    if values.is_empty() {
-        return Ok(list);
-    }
-    let mut present = [false; Header::ALL.len()];
-    for header in &list {
+    let py = own.py();
+    let (headers, mut values) = (as_list(own)?.get_slice(0, usize::MAX), values(py, log, asgi));
+    for header in &headers {
         let name = part(&header, 0)?;
         let name = match name.cast::<PyBytes>() {
             Ok(name) => name.as_bytes(),
             Err(_) => name.cast::<PyString>()?.to_str()?.as_bytes(),
         };
-        for header in Header::ALL {
-            present[header as usize] |= name.eq_ignore_ascii_case(header.name().as_bytes());
-        }
+        values.retain(|(ours, _)| !name.eq_ignore_ascii_case(ours.name().as_bytes()));
     }
     let names = names(py, if asgi { Spelling::LowerBytes } else { Spelling::Text });
-    for (header, value) in values.iter().filter(|(header, _)| !present[*header as usize]) {
-        list.append(PyTuple::new(py, [names[*header as usize].bind(py), value])?)?;
+    for (header, value) in values {
+        headers.append((&names[header as usize], value))?;
     }
-    Ok(list)
+    Ok(headers)
 }
 
 pub(super) fn add_by_lower_name(
     headers: &Bound<'_, PyDict>,
-    ledger: &Mutex<Ledger>,
+    log: &Mutex<ChargeLog>,
 ) -> PyResult<()> {
     let py = headers.py();
     let (names, keys) = (names(py, Spelling::Text), names(py, Spelling::LowerText));
-    for (header, value) in values(py, ledger, false) {
-        let at = header as usize;
-        if !headers.contains(&keys[at])? {
-            headers.set_item(&keys[at], PyTuple::new(py, [names[at].bind(py), &value])?)?;
-        }
+    for (header, value) in values(py, log, false) {
+        headers.set_default(&keys[header as usize], (&names[header as usize], value))?;
     }
     Ok(())
 }
 
 /// Making a string never runs the garbage collector, so no Python code runs under the lock.
+#[inline]
 fn values<'py>(
     py: Python<'py>,
-    ledger: &Mutex<Ledger>,
+    log: &Mutex<ChargeLog>,
     asgi: bool,
-) -> SmallVec<[(Header, Bound<'py, PyAny>); 6]> {
-    let mut values = SmallVec::new();
-    lock(ledger).headers(|header, value| values.push((header, text(py, value, asgi))));
+) -> Vec<(Header, Bound<'py, PyAny>)> {
+    let mut values = Vec::with_capacity(Header::ALL.len());
+    lock(log).headers(
+        #[inline(never)]
+        |header, value| values.push((header, text(py, value, asgi))),
+    );
     values
 }
 

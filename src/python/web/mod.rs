@@ -2,12 +2,13 @@
 //! be decided, and one for its headers.
 
 mod budgets;
+mod charge_log;
 mod charges;
 mod client;
 mod headers;
-mod ledger;
+mod route_lists;
 
-use pyo3::prelude::*;
+use pyo3::{prelude::*, types::PyList};
 
 use super::policy;
 use crate::{
@@ -33,6 +34,18 @@ fn _budget_names(policies: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
     Ok(budget_names(&policy::stack(policies)?))
 }
 
+/// The list itself, or a list of what any other iterable gives.
+#[inline]
+fn as_list(items: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyList>> {
+    match items.cast_into_exact() {
+        Ok(list) => Ok(list),
+        Err(other) => {
+            let items = other.into_inner();
+            Ok(items.py().get_type::<PyList>().call1((items,))?.cast_into()?)
+        }
+    }
+}
+
 pub(super) fn add_classes(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(_create_shared_memory, module)?)?;
     module.add_function(wrap_pyfunction!(_parse_rates, module)?)?;
@@ -40,5 +53,6 @@ pub(super) fn add_classes(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<client::Clients>()?;
     module.add_class::<budgets::Budgets>()?;
     module.add_class::<budgets::FixedCharges>()?;
-    module.add_class::<charges::RequestCharges>()
+    module.add_class::<charges::RequestCharges>()?;
+    module.add_class::<route_lists::RouteLists>()
 }

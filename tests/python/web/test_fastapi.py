@@ -484,6 +484,15 @@ def test_a_mounted_apps_new_list_of_routes_keeps_the_default_limit(how):
     assert site.admitted(2, "/inner/new") == 1
 
 
+def test_a_route_that_replaces_an_equal_one_is_limited():
+    site = FastAPISite(default_limits=["1/minute"])
+    routes = site.app.router.routes
+    routes.append(Route("/", lambda request: PlainTextResponse("")))
+    assert site.admitted(2) == 1
+    routes[-1] = Route("/", routes[-1].endpoint)
+    assert site.admitted(1) == 0
+
+
 def test_a_mounted_app_keeps_its_own_limiter_beside_the_outer_one():
     outer = FastAPISite(application_limits=["3/minute"])
     inner = FastAPISite(default_limits=["2/minute"])

@@ -4,19 +4,24 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::budgets::{Budgets, Visibility};
+use super::budgets::{Budgets, Described, Visibility};
 use crate::{
-    http::{Header, Quotas, Report},
+    Decision,
+    http::{Header, Report},
     limiter::{Charge, Core, Settlement},
     sys::task,
-    types::outcome::{KeyId, Outcome, PerLimit},
+    types::{
+        decision::{Owner, Part},
+        outcome::{KeyId, Outcome, PerLimit},
+    },
 };
 
 /// One limiter's answer to the request.
 pub(super) struct Entry {
-    pub(super) quotas: Arc<Quotas>,
-    visibility: Visibility,
-    pub(super) charge: Charge,
+    pub(super) limit: Arc<Described>,
+    key: KeyId,
+    /// See [`Charge::is_itemized`].
+    is_itemized: bool,
     pub(super) outcome: Outcome,
     /// Whether permits were taken, and have not been settled.
     is_open: bool,
@@ -29,20 +34,21 @@ impl Entry {
     /// `was_charged` is false if the call was refused, by this limiter or another.
     #[inline(always)]
     pub(super) fn new(
-        (quotas, visibility): (&Arc<Quotas>, Visibility),
-        charge: &Charge,
+        limit: &Arc<Described>,
+        key: KeyId,
+        is_itemized: bool,
         outcome: Outcome,
         was_charged: bool,
     ) -> Self {
         let mut report = Report::default();
-        match visibility {
+        match limit.visibility {
             Visibility::Hidden => report.add_hidden(outcome.wait()),
-            _ => report.add(quotas, &outcome),
+            _ => report.add(&limit.quotas, &outcome),
         }
         Self {
-            quotas: quotas.clone(),
-            visibility,
-            charge: charge.clone(),
+            limit: limit.clone(),
+            key,
+            is_itemized,
             is_open: was_charged,
             is_outdated: false,
             outcome,
@@ -50,8 +56,23 @@ impl Entry {
         }
     }
 
+    pub(super) fn of(
+        limit: &Arc<Described>,
+        charge: &Charge,
+        outcome: Outcome,
+        was_charged: bool,
+    ) -> Self {
+        Self::new(limit, charge.key.id, charge.is_itemized, outcome, was_charged)
+    }
+
+    pub(super) fn decision(&self) -> Decision {
+        let owner = Owner::Strong(self.core().clone());
+        let part = Part { owner, key: self.key, outcome: self.outcome.clone() };
+        Decision::from_parts([part], false, self.is_itemized)
+    }
+
     pub(super) fn core(&self) -> &Arc<Core> {
-        &self.quotas.core
+        &self.limit.quotas.core
     }
 
     /// Notes the true costs, and returns the change that the store needs.
@@ -63,7 +84,7 @@ impl Entry {
         }
         self.report.set_remaining(self.outcome.readings.iter().map(|it| it.remaining));
         self.is_open = false;
-        Settlement { core: self.core().clone(), key: self.charge.key.id, admission, costs }
+        Settlement { core: self.core().clone(), key: self.key, admission, costs }
     }
 }
 
@@ -81,20 +102,25 @@ impl Drop for Unrecorded {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
-    entries: SmallVec<[Entry; 1]>,
+pub(super) struct ChargeLog {
+    entries: Vec<Entry>,
     /// The wait of a refusal that came from none of the entries, in nanoseconds.
     pub(super) other_wait: u64,
     /// Whether the response's headers have been made.
     pub(super) headers_sent: bool,
 }
 
-impl Ledger {
+impl ChargeLog {
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry) {
+        // Most requests have one entry, and `push` would make room for four.
+        if self.entries.is_empty() {
+            self.entries = vec![entry];
+            return;
+        }
         for earlier in &mut self.entries {
-            earlier.is_outdated |= Arc::ptr_eq(&earlier.quotas, &entry.quotas)
-                && (earlier.visibility != Visibility::Hidden || earlier.outcome.wait() == 0);
+            earlier.is_outdated |= Arc::ptr_eq(&earlier.limit, &entry.limit)
+                && (earlier.limit.visibility != Visibility::Hidden || earlier.outcome.wait() == 0);
         }
         self.entries.push(entry);
     }
@@ -118,7 +144,7 @@ impl Ledger {
 
     /// Runs `read` on a report of every entry. Those that are less visible give only their wait.
     pub(super) fn report<T>(&self, wanted: Visibility, read: impl FnOnce(&Report) -> T) -> T {
-        let is_shown = |it: &Entry| it.visibility == wanted || it.visibility == Visibility::Headers;
+        let is_shown = |it: &Entry| [wanted, Visibility::Headers].contains(&it.limit.visibility);
         if let ([only], 0) = (&self.entries[..], self.other_wait)
             && is_shown(only)
         {
@@ -151,7 +177,7 @@ impl Ledger {
 
 /// Views of one limiter are made anew at times, so it compares what they are views of.
 fn is_for(entry: &Entry, budgets: &Budgets, key: KeyId) -> bool {
-    entry.charge.key.id == key && std::ptr::eq(entry.core().declared(), budgets.core().declared())
+    entry.key == key && std::ptr::eq(entry.core().declared(), budgets.core().declared())
 }
 
 /// Limits of one route may have one name and different periods. A store keeps stats by name.
