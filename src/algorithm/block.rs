@@ -135,7 +135,12 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub(crate) fn head_of(self, generation: u64) -> Word {
         let head = self.head();
-        if self.header[1].half::<0>() == generation { head } else { Word::FREE }
+        if self.generation() == generation { head } else { Word::FREE }
+    }
+
+    #[inline(always)]
+    pub(super) fn generation(self) -> u64 {
+        self.header[1].half::<0>()
     }
 
     #[inline(always)]
@@ -180,7 +185,7 @@ impl<'a> Block<'a> {
 
     /// Claims the block until the microsecond `until`, if it is not in use at `now`.
     pub(crate) fn claim(self, address: u64, now: u64, until: u64) -> Option<Draft<'a>> {
-        let (old, last) = (self.head(), self.header[1].half::<0>());
+        let (old, last) = (self.head(), self.generation());
         let generation = last.wrapping_add(1) & GENERATION_MASK;
         let head = Word::special(1, generation, 0, until);
         // A claimant that stalls here past `until` may race the next one. Only one of them can

@@ -114,7 +114,13 @@ pub(crate) trait Cell<'a>: Copy {
         None
     }
 
-    /// A block for a window's history with more than this many entries, if there is room.
+    /// Whether the store is a file that must survive a power cut.
+    fn is_durable(&self) -> bool {
+        false
+    }
+
+    /// A block for a window's history with more than this many entries, if there is room. Zero asks
+    /// for one that is not needed yet, and is given only while there is plenty of room.
     fn allocate(&self, _entries: usize, _now: u64) -> Option<Draft<'a>> {
         None
     }

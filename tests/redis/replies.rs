@@ -20,6 +20,7 @@ also_multiplexed!(
     a_server_that_cannot_save_runs_nothing_and_is_used_again_afterwards,
     an_ask_redirect_holds_for_one_call_and_is_announced_with_asking,
     a_cluster_that_is_down_runs_nothing_and_is_used_again_afterwards,
+    a_slot_with_no_owner_runs_nothing_and_is_used_again_afterwards,
     a_call_whose_reply_is_silently_lost_ends_on_time_and_is_not_sent_again,
 );
 
@@ -92,7 +93,7 @@ fn an_ask_redirect_holds_for_one_call_and_is_announced_with_asking() {
     assert_eq!((from.info("errorstat_ASK:count="), to.info("errorstat_MOVED:count=")), (5, 0));
 }
 
-/// A node that knows no owner for a slot answers `CLUSTERDOWN`.
+/// While any slot has no owner, every node answers `CLUSTERDOWN The cluster is down`.
 #[test]
 fn a_cluster_that_is_down_runs_nothing_and_is_used_again_afterwards() {
     let cluster = Cluster::start();
@@ -104,11 +105,27 @@ fn a_cluster_that_is_down_runs_nothing_and_is_used_again_afterwards() {
     owner.ask::<()>("CONFIG SET cluster-require-full-coverage yes");
     owner.ask::<()>(&format!("CLUSTER DELSLOTS {other}"));
     eventually("it is down", || owner.ask::<String>("CLUSTER INFO").contains("state:fail"));
-    fails_with(&limiter, "CLUSTERDOWN");
+    fails_with(&limiter, "CLUSTERDOWN The cluster is down");
     owner.ask::<()>(&format!("CLUSTER ADDSLOTS {other}"));
     recovers_uncharged(&limiter);
 }
 
+/// For the keys of that slot itself, the answer is `CLUSTERDOWN Hash slot not served`.
+#[test]
+fn a_slot_with_no_owner_runs_nothing_and_is_used_again_afterwards() {
+    let cluster = Cluster::start();
+    let limiter = open(&cluster.uri(), "5/hour");
+    assert!(limiter.allow("k"));
+    let (owner, _, _, slot) = cluster.only_budget();
+    limiter.reset("k").unwrap();
+    owner.ask::<()>(&format!("CLUSTER DELSLOTS {slot}"));
+    fails_with(&limiter, "CLUSTERDOWN Hash slot not served");
+    owner.ask::<()>(&format!("CLUSTER ADDSLOTS {slot}"));
+    eventually("it is used again", || limiter.peek("k").error().is_none());
+    assert_eq!(admitted(&limiter, "k", 6), 5);
+}
+
+/// Equipment between the two ends can drop a connection and tell neither of them.
 #[test]
 fn a_call_whose_reply_is_silently_lost_ends_on_time_and_is_not_sent_again() {
     let server = Server::start();

@@ -6,7 +6,8 @@ use std::{
 };
 
 use tidegate::{
-    Error, FixedWindow, IntoPolicies, KeyedLimiter, Policy, Result, SlidingLog, TokenBucket,
+    Error, FixedWindow, IntoPolicies, KeyedLimiter, ManualClock, Policy, Result, SlidingLog,
+    TokenBucket,
 };
 
 use crate::support::*;
@@ -48,6 +49,20 @@ fn reboot(hours: i64) {
     let shift = HOUR * hours.unsigned_abs() as u32;
     let modified = if hours < 0 { modified + shift } else { modified - shift };
     fs::File::open(file()).unwrap().set_modified(modified).unwrap();
+}
+
+/// Leaves the file with a random part of the pages that changed since it was flushed, and reboots.
+fn cut_power(flushed: &[u8], latest: &[u8], seed: u64) {
+    let mut random = Random(seed);
+    let mut kept = flushed.to_vec();
+    kept.resize(if random.below(2) == 0 { flushed.len() } else { latest.len() }, 0);
+    for (to, from) in kept.chunks_mut(4096).zip(latest.chunks(4096)) {
+        if random.below(2) == 0 {
+            to.copy_from_slice(from);
+        }
+    }
+    fs::write(file(), kept).unwrap();
+    reboot(0);
 }
 
 fn names() -> Vec<String> {
@@ -195,29 +210,68 @@ fn a_power_cut_that_kept_a_random_part_of_the_latest_pages_loses_only_the_latest
         let latest = fs::read(file()).unwrap();
 
         for seed in 0..20 {
-            let mut random = Random(seed);
-            let length = if random.below(2) == 0 { flushed.len() } else { latest.len() };
-            let mut kept = flushed.clone();
-            kept.resize(length, 0);
-            for (to, from) in kept.chunks_mut(4096).zip(latest.chunks(4096)) {
-                if random.below(2) == 0 {
-                    to.copy_from_slice(from);
-                }
-            }
-            fs::write(file(), kept).unwrap();
-            reboot(0);
-            for (index, limiter) in open_all().into_iter().enumerate() {
+            cut_power(&flushed, &latest, seed);
+            for limiter in open_all() {
                 assert_eq!(limiter.peek("idle").remaining(), 93, "seed {seed}: {limiter:?}");
                 for key in 0..KEYS {
                     let used = 100 - limiter.peek(key).remaining();
                     let most = if key < KEYS / 2 { 15 } else { 6 };
-                    // A sliding window whose history has just moved may have lost its way to it.
-                    let least = if index == 0 { 0 } else { 5 };
-                    assert!((least..=most).contains(&used), "seed {seed}: {used} in {limiter:?}");
+                    assert!((5..=most).contains(&used), "seed {seed}: {used} in {limiter:?}");
                 }
                 assert_eq!(admitted(&limiter, "another", 200), 100);
             }
         }
+    });
+}
+
+#[test]
+fn a_power_cut_loses_no_earlier_call_of_a_window_whose_history_starts_or_moves() {
+    isolated(|| {
+        const KEYS: u64 = 150;
+        let clock = ManualClock::new();
+        let open = || {
+            let builder = KeyedLimiter::builder("1000/30d").name("api").clock(clock.clone());
+            builder.storage_uri(format!("file://{}", home().display())).build().unwrap()
+        };
+        // Key `n` joins in hour `n`. So each hour some history starts, and others outgrow each size
+        // of block. Two minutes later, a second call finishes the moves.
+        let mut used = [0; KEYS as usize];
+        for step in 0..2 * KEYS {
+            clock.advance(if step % 2 == 0 { HOUR } else { Duration::from_secs(120) });
+            let (limiter, before) = (open(), used);
+            let flushed = fs::read(file()).unwrap();
+            for key in 0..=step / 2 {
+                assert!(limiter.allow(key));
+                used[key as usize] += 1;
+            }
+            drop(limiter);
+            if step < 2 * KEYS - 2 {
+                continue;
+            }
+            let latest = fs::read(file()).unwrap();
+            for seed in 0..15 {
+                cut_power(&flushed, &latest, seed);
+                let limiter = open();
+                for (key, (least, most)) in before.into_iter().zip(used).enumerate() {
+                    let found = 1000 - limiter.peek(key).remaining();
+                    assert!((least..=most).contains(&found), "seed {seed}: {found} of {most}");
+                }
+            }
+            fs::write(file(), latest).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_reset_of_a_history_that_has_just_moved_outlasts_a_reboot() {
+    isolated(|| {
+        let log = || open("api", SlidingLog::new("100/year".parse().unwrap()));
+        let spend = |key| (0..10).all(|_| log().allow(key));
+        assert!(spend("key"));
+        log().reset("key").unwrap();
+        assert!(spend("takes the freed block"));
+        reboot(0);
+        assert_eq!(log().peek("key").remaining(), 100);
     });
 }
 

@@ -10,21 +10,30 @@
 //! and a snapshot that is left out for lack of memory can only hold permits longer.
 //!
 //! The head's total never falls: a refund raises the totals of the snapshots before it.
+//!
+//! A durable store's pages reach the disk in any order, so there a count is never erased until its
+//! copy has had time to get there. A key has a block from its first call. When it outgrows that, the
+//! slot goes on linking to the old block for a while, which forwards to the new one.
 
 mod latest;
+mod repair;
 mod ring;
 
-use self::ring::{Ring, between};
-pub(crate) use self::{latest::Latest, ring::repair};
+pub(crate) use self::{latest::Latest, repair::repair};
+use self::{
+    repair::MOST_MOVES,
+    ring::{Ring, between},
+};
 use super::{
     Algorithm, Balance, Cell, Declared, Moment, Tuning,
-    block::{Status, Word},
+    block::{Link, Status, Word},
     divisor::Divisor,
     state::{Count, END_OF_TIME, LARGEST_TOTAL, MICROSECOND, State, to_nanos},
     window::{self, GROWTH, Usage},
 };
 use crate::{
     Rate,
+    sys::sync::MODEL,
     types::{
         outcome::{NEVER, Receipt},
         policy,
@@ -33,6 +42,8 @@ use crate::{
 
 const MOST_SUB_WINDOWS: u64 = 1_000;
 const LONGEST_LOG: u64 = 16_000;
+/// Twice the microseconds in which a changed page of a durable store reaches the disk.
+const WRITE_BACK: u64 = if MODEL { 250_000 } else { 60_000_000 };
 
 pub(crate) struct Sliding {
     rate: Declared,
@@ -59,21 +70,46 @@ pub(crate) struct View<'a> {
     usage: Usage,
 }
 
-/// The state, and the block that it links to if a window is there. It finishes a move on the way.
+/// A key's state, and its history if it has one.
+#[derive(Clone, Copy)]
+struct Loaded<'a> {
+    state: State,
+    ring: Option<Ring<'a>>,
+    /// The head of the block that the state links to, if the history has moved on from there.
+    moved: Option<Word>,
+}
+
 #[inline(always)]
-fn load<'a>(cell: &impl Cell<'a>) -> Option<(State, Option<Ring<'a>>)> {
-    loop {
-        let state = cell.load()?;
-        let Some(link) = state.link() else { return Some((state, None)) };
-        let Some(block) = cell.block(link) else { return Some((state, None)) };
-        let ring =
-            Ring { block, generation: link.generation, head: block.head_of(link.generation) };
+fn ring_at<'a>(cell: &impl Cell<'a>, link: Link) -> Option<Ring<'a>> {
+    let (block, generation) = (cell.block(link)?, link.generation);
+    Some(Ring { block, generation, head: block.head_of(generation) })
+}
+
+#[inline(always)]
+fn load<'a>(cell: &impl Cell<'a>) -> Option<Loaded<'a>> {
+    let state = cell.load()?;
+    let ring = state.link().and_then(|link| ring_at(cell, link));
+    Some(match ring.map(|it| it.head.status()) {
+        Some(Status::Window) => Loaded { state, ring, moved: None },
+        Some(Status::Moved(to)) => {
+            Loaded { state, ring: follow(&{ *cell }, to), moved: ring.map(|it| it.head) }
+        }
+        _ => Loaded { state, ring: None, moved: None },
+    })
+}
+
+/// The history that has moved to this block, or on from there.
+#[inline(never)]
+fn follow<'a>(cell: &impl Cell<'a>, mut link: Link) -> Option<Ring<'a>> {
+    for _ in 0..MOST_MOVES {
+        let ring = ring_at(cell, link)?;
         match ring.head.status() {
-            Status::Window => return Some((state, Some(ring))),
-            Status::Moved(to) => ring.finish_move(&{ *cell }, state, to),
-            _ => return Some((state, None)),
+            Status::Window => return Some(ring),
+            Status::Moved(to) => link = to,
+            _ => break,
         }
     }
+    None
 }
 
 /// The last whole microsecond at this nanosecond.
@@ -116,13 +152,36 @@ impl Sliding {
             <= self.sub_window.remainder(view.expiry.saturating_sub(self.period))
     }
 
+    /// Whether a power cut could lose counts that are older than the latest pages.
+    #[inline(always)]
+    fn is_durable<'a>(&self, cell: &impl Cell<'a>) -> bool {
+        cell.is_durable() && self.period > WRITE_BACK / 2
+    }
+
+    /// Points the slot past a block whose history has moved. The mover does so, and so does anyone
+    /// who finds the move unfinished. False means that the new block may not be on disk yet.
+    #[inline(never)]
+    fn finish_move<'a>(&self, cell: &impl Cell<'a>, state: State, moved: Word, seen: u64) -> bool {
+        let is_durable = self.is_durable(cell);
+        let Status::Moved(to) = moved.status() else { return false };
+        if is_durable && seen + self.period + WRITE_BACK < moved.expiry() {
+            return false;
+        }
+        cell.replace(state, State::from_link(to));
+        // On disk the slot may still link to the old block, so there it is left to expire.
+        if let (Some(old), false) = (state.link().and_then(|it| cell.block(it)), is_durable) {
+            old.replace_head(moved, Word::FREE);
+        }
+        true
+    }
+
     /// Charges a key that has no history, and gives it one if there is room.
     #[inline(never)]
     fn start_history<'a>(&self, view: &View<'a>, cost: u64, cell: &impl Cell<'a>) -> bool {
         let (used, permits) = (view.usage.used, view.usage.used + cost);
         let snapshots = [Word::default(), Word::new(view.newest, used, 0)].into_iter();
-        let head = Word::new(view.expiry, permits, 0);
-        match Ring::build(cell, view.now, snapshots.len(), snapshots, head) {
+        let (head, needed) = (Word::new(view.expiry, permits, 0), if used == 0 { 0 } else { 2 });
+        match Ring::build(cell, view.now, needed, snapshots.take(needed.max(1)), head) {
             Some((ring, link)) => {
                 let linked = cell.replace(view.state, State::from_link(link));
                 if !linked {
@@ -175,13 +234,19 @@ impl Sliding {
                 && ring.write_snapshot()
                 && ring.advance(view.base + 1, view.expiry, cost, 1);
         };
+        // A block that forwards must outlast every permit that is admitted through it.
+        let forwards = self.is_durable(cell);
+        let moved = Word::moved(link, view.expiry + if forwards { 2 * WRITE_BACK } else { 0 });
         // This swap is the commit. It shows that the copy is whole, and ends the old block's use.
-        let moved = Ring { head: Word::moved(link, view.expiry), ..ring };
-        if !ring.block.replace_head(ring.head, moved.head) {
+        if !ring.block.replace_head(ring.head, moved) {
             larger.free();
             return false;
         }
-        moved.finish_move(cell, view.state, link);
+        if forwards {
+            ring.keep_head(view.base, moved);
+        } else {
+            self.finish_move(cell, view.state, moved, microsecond(view.now));
+        }
         true
     }
 
@@ -222,8 +287,12 @@ impl Algorithm for Sliding {
         clock: impl Fn() -> Option<Moment>,
     ) -> Option<View<'a>> {
         loop {
-            let ((state, ring), Moment { now, tuning, .. }) = (load(cell)?, clock()?);
+            let (Loaded { state, ring, moved }, Moment { now, tuning, .. }) =
+                (load(cell)?, clock()?);
             let seen = microsecond(now);
+            if moved.is_some_and(|moved| self.finish_move(&{ *cell }, state, moved, seen)) {
+                continue;
+            }
             let (base, Count { expiry: newest, permits: used }) = match ring {
                 None => (0, Some(state.count()).filter(|it| it.expiry > seen).unwrap_or_default()),
                 // Freed first, so that no caller with an earlier time can still charge it.
@@ -256,6 +325,9 @@ impl Algorithm for Sliding {
         match view.ring {
             Some(ring) if self.is_same_sub_window(view) => ring.advance(view.base, expiry, cost, 0),
             Some(ring) => self.roll_over(&{ *view }, ring, cost, &{ *cell }),
+            None if used == 0 && self.is_durable(cell) => {
+                self.start_history(&{ *view }, cost, &{ *cell })
+            }
             None if used == 0 || self.is_same_sub_window(view) => {
                 cell.replace(view.state, State::from_count(Count { expiry, permits: used + cost }))
             }
@@ -301,7 +373,7 @@ impl Algorithm for Sliding {
         surplus: u64,
         clock: impl Fn() -> Moment,
     ) {
-        while let Some((state, ring)) = load(cell) {
+        while let Some(Loaded { state, ring, .. }) = load(cell) {
             let seen = microsecond(clock().now);
             if expiry <= seen {
                 return;
@@ -326,7 +398,7 @@ impl Algorithm for Sliding {
     }
 
     fn reset<'a>(&self, cell: &impl Cell<'a>) {
-        while let Some((state, ring)) = load(cell) {
+        while let Some(Loaded { state, ring, .. }) = load(cell) {
             if ring.map_or_else(|| cell.replace(state, State::EMPTY), Ring::free) {
                 return;
             }

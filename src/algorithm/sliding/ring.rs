@@ -10,7 +10,7 @@
 use super::super::{
     Cell,
     block::{Block, Link, Word},
-    state::{LARGEST_TOTAL, State},
+    state::LARGEST_TOTAL,
 };
 
 /// A block, and its head as it was loaded.
@@ -28,7 +28,7 @@ pub(super) fn between(earlier: Word, later: Word) -> u64 {
 }
 
 #[inline(always)]
-fn head(expiry: u64, total: u64, oldest: usize, length: usize) -> Word {
+pub(super) fn head(expiry: u64, total: u64, oldest: usize, length: usize) -> Word {
     Word::new(expiry, total, (oldest << 14 | length) as u64)
 }
 
@@ -149,37 +149,12 @@ impl<'a> Ring<'a> {
         self.block.replace_head(self.head, Word::FREE)
     }
 
-    /// Points the slot from this block to the one that its window has moved to. The mover does so,
-    /// and so does anyone who finds the move unfinished. The old block is then free.
-    #[cold]
-    pub(super) fn finish_move(self, cell: &impl Cell<'a>, state: State, to: Link) {
-        cell.replace(state, State::from_link(to));
-        self.free();
+    /// Leaves the head among the entries of a block that has just been given the head `moved`, so
+    /// that a repair can undo the move. It goes next to the header, and so on the same page.
+    pub(super) fn keep_head(self, base: usize, moved: Word) {
+        let front = usize::from(self.index(base) == 0);
+        let snapshot = Word::new(self.head.expiry(), self.head.total(), self.generation);
+        self.block.write_entry(self.index(self.length()), self.block.entry(front), moved);
+        self.block.write_entry(front, snapshot, moved);
     }
-}
-
-/// Mends a ring whose pages are from different times, in a block that nobody else is using. Every
-/// entry of its generation was once a true snapshot, so it keeps the newest that the head covers.
-pub(crate) fn repair(block: Block<'_>, generation: u64) {
-    let ring = Ring { block, generation, head: block.head() };
-    let is_true = |entry: &Word| {
-        entry.low() == generation
-            && entry.expiry() <= ring.head.expiry()
-            && between(*entry, ring.head) <= LARGEST_TOTAL / 2
-    };
-    let valid: Vec<_> = (0..ring.length()).map(|position| ring.get(position)).collect();
-    if valid.iter().all(is_true) && valid.is_sorted_by_key(|entry| entry.expiry()) {
-        return;
-    }
-    let mut kept: Vec<_> = (0..ring.capacity()).map(|at| block.entry(at)).filter(is_true).collect();
-    kept.sort_by_key(|entry| entry.expiry());
-    // The first entry counts as expired. Totals start from zero, so with none left all of them count.
-    if kept.is_empty() {
-        kept.push(Word::new(0, 0, generation));
-    }
-    let kept = &kept[kept.len().saturating_sub(ring.capacity() - 1)..];
-    for (index, entry) in kept.iter().enumerate() {
-        block.write_entry(index, *entry, ring.head);
-    }
-    block.replace_head(ring.head, head(ring.head.expiry(), ring.head.total(), 0, kept.len()));
 }

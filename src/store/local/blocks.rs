@@ -56,11 +56,16 @@ impl Space {
         let class = HISTORY_CLASSES.into_iter().find(|class| entries(*class) > outgrown)?;
         let root = self.make_root()?;
         let (allowance, total) = self.allowance(root, Use::History, false);
-        // The last eighth of the store's history is for first blocks, which matter most.
-        let allowance = allowance.saturating_sub(if class == 0 { 0 } else { total / 16 });
+        // The last eighth of the store's history is for first blocks, which matter most. Blocks that
+        // are not needed yet come only from its first half.
+        let allowance = allowance.saturating_sub(match (outgrown, class) {
+            (0, _) => total / 4,
+            (_, 0) => 0,
+            _ => total / 16,
+        });
         let until = now.saturating_add(DRAFT_LEASE) / MICROSECOND;
         let draft = self.draft(root, Use::History, class, allowance, now / MICROSECOND, until);
-        if draft.is_none() {
+        if draft.is_none() && outgrown > 0 {
             // `Relaxed`: it guards no data, and either value is safe.
             root.short_until.store(now.saturating_add(SHORTAGE), Relaxed);
         }

@@ -55,6 +55,10 @@ impl<'a, C: Cell<'a>, F: Fn() -> bool + Copy> Cell<'a> for UntilReset<C, F> {
         self.cell.block(link)
     }
 
+    fn is_durable(&self) -> bool {
+        self.cell.is_durable()
+    }
+
     fn second(&self) -> State {
         self.cell.second()
     }

@@ -31,6 +31,9 @@ pub(crate) unsafe trait Memory: Send + Sync {
         0
     }
 
+    /// Whether it must survive a power cut, which may keep only some of its latest pages.
+    fn is_durable(&self) -> bool;
+
     /// The directory that holds its file, if it has one.
     fn directory(&self) -> Option<&Path>;
 

@@ -47,28 +47,20 @@ pub(crate) fn repair(memory: Arc<dyn Memory>) {
     let mut pinned = BTreeSet::new();
     for slot in space.slots(root) {
         let old = slot.load();
-        let mut link = old.state.link();
-        // Each move is to a larger block, so a longer chain than this is corrupt.
-        for _ in 0..8 {
-            if let Some(Status::Moved(to)) = link.and_then(status) {
-                link = Some(to);
-            }
-        }
-        let state = match (link, link.and_then(status)) {
-            (Some(link), Some(Status::Window)) => {
-                space
-                    .block(link.address)
-                    .into_iter()
-                    .for_each(|it| sliding::repair(it, link.generation));
-                blocks.insert(link.address, false);
-                State::from_link(link)
-            }
-            (Some(link), Some(Status::Pinned { .. })) => {
+        let state = match old.state.link() {
+            Some(link) if matches!(status(link), Some(Status::Pinned { .. })) => {
                 pinned.insert(link.address);
                 old.state
             }
-            (None, _) if !old.state.is_claim() => continue,
-            _ => State::EMPTY,
+            Some(link) => match sliding::repair(link, |link| space.block(link.address)) {
+                Some(history) => {
+                    blocks.insert(history.address, false);
+                    State::from_link(history)
+                }
+                None => State::EMPTY,
+            },
+            None if old.state.is_claim() => State::EMPTY,
+            None => continue,
         };
         slot.replace(
             old,

@@ -113,8 +113,8 @@ impl<'a> SlotRef<'a> {
         Some(Self { slot: unkeyed.get(first + 1)?, ..*self })
     }
 
-    /// One key's traffic must not warm another, so an overflow cell has no second state.
-    fn has_second(&self) -> bool {
+    /// An overflow cell has no history, and no second state: one key's traffic must not warm another.
+    fn is_one_keys(&self) -> bool {
         !self.pending.is_some_and(|pending| pending.is_overflow)
     }
 }
@@ -147,8 +147,13 @@ impl<'a> Cell<'a> for SlotRef<'a> {
         self.shared.space.block(link.address)
     }
 
+    #[inline(always)]
+    fn is_durable(&self) -> bool {
+        self.shared.space.is_durable
+    }
+
     fn allocate(&self, entries: usize, now: u64) -> Option<Draft<'a>> {
-        self.is_own().then(|| self.shared.space.draft_history(entries, now))?
+        self.is_one_keys().then(|| self.shared.space.draft_history(entries, now))?
     }
 
     fn is_short_of_history(&self, now: u64) -> bool {
@@ -156,14 +161,14 @@ impl<'a> Cell<'a> for SlotRef<'a> {
     }
 
     fn second(&self) -> State {
-        let in_table = || self.has_second().then(|| self.shared.find(self.hash ^ SECOND_STATE))?;
+        let in_table = || self.is_one_keys().then(|| self.shared.find(self.hash ^ SECOND_STATE))?;
         self.unkeyed_second().or_else(in_table).and_then(|it| it.load()).unwrap_or(State::EMPTY)
     }
 
     fn update_second(&self, change: &dyn Fn(State) -> Option<State>) {
         match self.unkeyed_second() {
             Some(second) => second.update(change),
-            None if self.has_second() => {
+            None if self.is_one_keys() => {
                 _ = self.shared.update(self.hash ^ SECOND_STATE, Access::Write, change);
             }
             None => {}

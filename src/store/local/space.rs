@@ -76,6 +76,8 @@ pub(super) struct Space {
     has_history: bool,
     /// Whether one limit is all that it will ever hold.
     pub(super) has_one_limit: bool,
+    /// See [`Memory::is_durable`].
+    pub(super) is_durable: bool,
     /// Whether its limiter has warned that it is full. `Relaxed`: it guards no data.
     pub(super) warned: process::AtomicBool,
 }
@@ -91,6 +93,7 @@ impl Space {
             capacity,
             has_history,
             has_one_limit,
+            is_durable: false,
             warned: false.into(),
         };
         if MODEL {
@@ -107,6 +110,7 @@ impl Space {
             root: root.into(),
             base,
             length: length.into(),
+            is_durable: memory.is_durable(),
             memory: Some(Box::new(memory)),
             capacity: 0,
             has_history: true,

@@ -55,6 +55,7 @@ pub(super) struct Arena {
     /// How far the store could grow when the file system was last asked. `Relaxed`: it guards no data.
     limit: AtomicU64,
     secrets: RapidSecrets,
+    pub(super) is_durable: bool,
 }
 
 /// Memory that was handed back, in units: where it starts, and in the low 31 bits how long it is.
@@ -79,7 +80,8 @@ impl Arena {
     fn new(header: Header, mapping: MmapRaw, file: Option<StoreFile>) -> Self {
         let length = AtomicU64::new(if file.is_some() { PAGE } else { header.capacity });
         let (backed, limit, secrets) = (PAGE.into(), 0.into(), secrets(header.seed));
-        let arena = Self { header, mapping, file, length, backed, limit, secrets };
+        let arena =
+            Self { header, mapping, file, length, backed, limit, secrets, is_durable: false };
         arena.measure_limit();
         arena
     }
@@ -234,6 +236,10 @@ unsafe impl Memory for Arena {
 
     fn time_offset(&self) -> u64 {
         self.header.time_offset
+    }
+
+    fn is_durable(&self) -> bool {
+        self.is_durable
     }
 
     fn directory(&self) -> Option<&Path> {

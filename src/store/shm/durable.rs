@@ -110,7 +110,11 @@ impl Directory {
                 })?,
             }
             is_new = true;
-            StoreFile::open(&path, self.boot, Hold::Lock)?.map(map).transpose()
+            let arena = StoreFile::open(&path, self.boot, Hold::Lock)?.map(map).transpose()?;
+            Ok(arena.map(|mut arena| {
+                arena.is_durable = true;
+                arena
+            }))
         })?;
         let arena = arena.ok_or_else(|| self.unknown())?;
         if is_new && NEEDS_FLUSHING {

@@ -35,6 +35,29 @@ fn a_call_that_races_a_move_to_a_larger_block_counts() {
 }
 
 #[test]
+fn calls_that_race_a_durable_move_or_its_end_count() {
+    // The move is at 300, and the slot is pointed past the old block from 550.
+    for (before, later) in [(&[0, 100, 200][..], 300), (&[0, 100, 200, 300, 500], 600)] {
+        explore(2, move || {
+            let model = &Model::durable(log(7));
+            let mut expiries = admit_at(model, KEY, before);
+            let raced = model.race(|it| expiry(it, KEY), |it| expiry(it.at(later), KEY));
+            expiries.extend([raced.0.unwrap(), raced.1.unwrap()]);
+            assert_accounts_for(model, KEY, expiries);
+        });
+    }
+}
+
+#[test]
+fn a_durable_keys_first_calls_both_count() {
+    explore(2, || {
+        let model = &Model::durable(log(3));
+        let raced = model.race(|it| expiry(it, KEY), |it| expiry(it.at(100), KEY));
+        assert_accounts_for(model, KEY, vec![raced.0.unwrap(), raced.1.unwrap()]);
+    });
+}
+
+#[test]
 fn a_peek_that_races_a_move_never_sees_an_empty_window() {
     explore(2, || {
         let model = &Model::new(log(5));

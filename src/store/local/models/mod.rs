@@ -97,6 +97,14 @@ impl Model {
         Self { local: Arc::new(local.unwrap()), clock }
     }
 
+    /// As in a file on disk, where a history's old block forwards for a quarter of a second.
+    fn durable(policy: Policy) -> Self {
+        let mut model = Self::new(policy);
+        let local = Arc::get_mut(&mut model.local).unwrap();
+        Arc::get_mut(&mut local.shared).unwrap().space.is_durable = true;
+        model
+    }
+
     /// The same budgets under another number.
     fn view(&self, policy: Policy) -> Self {
         let Ok(Backend::Local(local)) = self.local.view(&[policy]) else { unreachable!() };
