@@ -4,6 +4,7 @@ use std::{
     cmp::Reverse,
     collections::BTreeMap,
     fmt, io,
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -42,6 +43,8 @@ pub(crate) struct Traffic {
     pub(super) clients: Vec<ClientTotals>,
     /// `None` if there are no requests.
     pub(crate) span: Option<TimeSpan>,
+    /// Each client's peak, for the periods that have been asked about.
+    pub(super) peaks: Mutex<BTreeMap<Duration, Arc<[u64]>>>,
 }
 
 /// When the requests came, in nanoseconds since the Unix epoch.
@@ -75,14 +78,14 @@ impl Traffic {
         self.clients.len()
     }
 
-    /// Runs every request through a limiter whose clock shows the request's time.
+    /// Runs the requests through a limiter whose clock shows the request's time.
     ///
     /// `progress` is told how many requests are done, and can stop the replay with an error.
     pub(crate) fn replay<E: From<Error> + From<io::Error>>(
         &self,
         policies: Vec<Policy>,
         top: usize,
-        progress: impl FnMut(u64) -> Result<(), E>,
+        mut progress: impl FnMut(u64) -> Result<(), E>,
     ) -> Result<Refusals, E> {
         let second = Duration::from_secs(1);
         if let Some(rate) = policies.iter().map(Policy::rate).find(|it| it.period() < second)
@@ -97,13 +100,16 @@ impl Traffic {
             let (first, last) = (first.unwrap_or_default(), last.unwrap_or_default());
             return Err(invalid!("the log runs from {first} to {last}, over ten years").into());
         }
+        let may_be_refused = self.may_be_refused(&policies, &mut progress)?;
         let clock = ManualClock::starting_at(UNIX_EPOCH + Duration::from_nanos(first));
         let builder = KeyedLimiter::builder(policies).max_memory(LIMITER_MEMORY);
         let limiter = builder.clock(clock.clone()).build()?;
         let mut refused = vec![0_u64; self.clients.len()];
         self.for_each_request(progress, |Request { time, client }| {
-            clock.advance_to(Duration::from_nanos(time - first));
-            refused[client as usize] += u64::from(!limiter.allow(client));
+            if may_be_refused[client as usize] {
+                clock.advance_to(Duration::from_nanos(time - first));
+                refused[client as usize] += u64::from(!limiter.allow(client));
+            }
             Ok(())
         })?;
         if limiter.stats()?.overflowed > 0 {
@@ -120,13 +126,51 @@ impl Traffic {
         Ok(Refusals { requests: refused.iter().sum(), clients: clients.len(), top: top.collect() })
     }
 
-    /// For each peak, how many clients had it. A client's peak is the most requests that it made
-    /// in any span of `period`.
+    /// For each client, whether it comes near enough to a limit to be refused. A long sliding window
+    /// would keep a history for each of the others, which takes more memory than all the rest.
+    fn may_be_refused<E: From<io::Error>>(
+        &self,
+        policies: &[Policy],
+        mut progress: impl FnMut(u64) -> Result<(), E>,
+    ) -> Result<Vec<bool>, E> {
+        let slides = |it: &Policy| matches!(it, Policy::SlidingWindow(_) | Policy::SlidingLog(_));
+        let is_long = |it: &Policy| it.rate().period() > Duration::from_secs(60);
+        let tells_apart = policies.iter().all(slides) && policies.iter().any(is_long);
+        let mut may_be_refused = vec![!tells_apart; self.clients.len()];
+        for rate in policies.iter().map(Policy::rate).filter(|_| tells_apart) {
+            // A window holds a permit for at most two periods, in which a client makes at most twice
+            // its peak.
+            let peaks = self.client_peaks(rate.period(), |_| progress(0))?;
+            for (may_be_refused, peak) in may_be_refused.iter_mut().zip(peaks.iter()) {
+                *may_be_refused |= 2 * peak > rate.whole();
+            }
+        }
+        Ok(may_be_refused)
+    }
+
+    /// For each peak, how many clients had it.
     pub(crate) fn peaks<E: From<io::Error>>(
         &self,
         period: Duration,
         progress: impl FnMut(u64) -> Result<(), E>,
     ) -> Result<BTreeMap<u64, u64>, E> {
+        let mut clients_by_peak = BTreeMap::new();
+        for peak in self.client_peaks(period, progress)?.iter() {
+            *clients_by_peak.entry(*peak).or_default() += 1;
+        }
+        Ok(clients_by_peak)
+    }
+
+    /// The most requests that each client made in any span of `period`.
+    fn client_peaks<E: From<io::Error>>(
+        &self,
+        period: Duration,
+        progress: impl FnMut(u64) -> Result<(), E>,
+    ) -> Result<Arc<[u64]>, E> {
+        let known = || self.peaks.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(peaks) = known().get(&period) {
+            return Ok(peaks.clone());
+        }
         #[derive(Clone, Copy, Default)]
         struct Window {
             count: u64,
@@ -145,11 +189,9 @@ impl Traffic {
             window.peak = window.peak.max(window.count);
             Ok(())
         })?;
-        let mut clients_by_peak = BTreeMap::new();
-        for window in windows {
-            *clients_by_peak.entry(window.peak).or_default() += 1;
-        }
-        Ok(clients_by_peak)
+        let peaks: Arc<[u64]> = windows.iter().map(|window| window.peak).collect();
+        known().insert(period, peaks.clone());
+        Ok(peaks)
     }
 
     fn for_each_request<E: From<io::Error>>(

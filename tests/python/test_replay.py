@@ -184,6 +184,17 @@ def test_counts_are_exact_for_more_requests_than_are_sorted_in_memory(log, rows)
     assert refusals(row) == exact_refusals(requests, (3, 5))
 
 
+def test_counts_are_exact_for_long_periods(log, rows):
+    # Times are multiples of a daily window's sub-window, so no two share one unless they are equal.
+    requests = [(t * 432, c) for t, c in traffic(12_000, clients=200, seconds=900, seed=4)]
+    path = log(common(c, t) for t, c in requests)
+    limits = {"3/hour": [(3, 3600)], "40/day": [(40, 86400)]}
+    limits["5/hour; 25/day"] = [(5, 3600), (25, 86400)]
+    for algorithm in ("sliding-window", "sliding-log"):
+        for row in rows(path, *limits, "--top", 200, "--algorithm", algorithm):
+            assert refusals(row) == exact_refusals(requests, *limits[row["limit"]]) != {}
+
+
 def test_other_algorithms_follow_their_own_rules(log, rows):
     path = log(common("192.0.2.1", seconds) for seconds in (58, 59, 60, 61, 89))
     names = ["sliding-window", "sliding log", "FixedWindow", "token_bucket"]
