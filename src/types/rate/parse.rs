@@ -61,10 +61,19 @@ pub(super) fn rates(text: &str) -> Result<Vec<Rate>, String> {
 
 fn rate(mut text: &str) -> Result<Rate, String> {
     let count = take_number(&mut text)?.ok_or("expected a count, as in \"100/minute\"")?;
-    refuse_bits(text)?;
-    let text = text.to_lowercase();
-    let (counted, period) = split(&text)?;
-    let (multiple, unit) = multiple_and_unit(&counted)?;
+    let lower;
+    let ((multiple, unit), period) = match text.strip_prefix('/') {
+        // Programs write this form, perhaps for each call.
+        Some(period) if period.bytes().all(|it| it.is_ascii_lowercase()) && !period.ends_with("ly") => {
+            ((1, None), period)
+        }
+        _ => {
+            refuse_bits(text)?;
+            lower = text.to_lowercase();
+            let (counted, period) = split(&lower)?;
+            (multiple_and_unit(&counted)?, period)
+        }
+    };
     let (period, months) = period_and_months(period)?;
     let rate = Rate::from_fraction(count.times(multiple)?, period)?;
     Ok(Rate { unit, ..rate.in_months(period, months) })
