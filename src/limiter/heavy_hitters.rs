@@ -7,8 +7,8 @@
 //!
 //! An entry changes hands by one compare-and-swap of its head, which holds the key's fingerprint and
 //! the count. The text is written afterwards, and counts only while it hashes to that fingerprint.
-//! Every call for a key repairs its entry, so a writer that is killed or overtaken blocks nobody and
-//! does no lasting harm. That check is also why every access is `Relaxed`: no word vouches for
+//! A key's calls repair its entry, so a writer that is killed or overtaken blocks nobody and does no
+//! lasting harm. That check is also why every access is `Relaxed`: no word vouches for
 //! another.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -26,6 +26,8 @@ const BUCKET_WORDS: usize = ENTRIES * (3 + TEXT_WORDS);
 
 /// The low bits of a head are its count, and the rest its fingerprint.
 const COUNT: u64 = (1 << 36) - 1;
+/// A key's first calls up to this many repair its entry, and then one in this many.
+const REPAIRS: u64 = 16;
 /// How many seconds a key stays listed after its latest refusal.
 const KEPT: u64 = 3_600;
 
@@ -86,10 +88,28 @@ impl<'a> HeavyHitters<'a> {
     }
 
     /// A text's bucket, and its fingerprint, which is never zero.
-    fn hash(&self, text: &str) -> (usize, u64) {
-        let digest = self.local.digest(Some(text.as_bytes())).0 as u64;
+    fn hash(&self, text: impl AsRef<[u8]>) -> (usize, u64) {
+        let digest = self.local.digest(Some(text.as_ref())).0 as u64;
         let mixed = (digest ^ digest >> 32).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         ((mixed >> 31) as usize % BUCKETS, (mixed & !COUNT).max(COUNT + 1))
+    }
+
+    /// Counts one more occurrence of a text that was added in this same second, which is all that
+    /// most calls of a flood need. False means that nothing was counted.
+    pub(super) fn repeat(&self, text: &[u8], now: u64) -> bool {
+        let (bucket, fingerprint) = self.hash(text);
+        let heads = &self.words[bucket * BUCKET_WORDS..][..ENTRIES];
+        let is_own = |head: u64| {
+            head & !COUNT == fingerprint && head & COUNT >= REPAIRS && head % REPAIRS < REPAIRS - 1
+        };
+        heads.iter().position(|head| is_own(head.load(Relaxed))).is_some_and(|at| {
+            let entry = self.entry(bucket, at);
+            entry.expires.load(Relaxed) == now / SECOND + KEPT
+                && entry
+                    .head
+                    .fetch_update(Relaxed, Relaxed, |it| is_own(it).then(|| it + 1))
+                    .is_ok()
+        })
     }
 
     /// Counts one occurrence of `text` at `now`, in nanoseconds. It has at most

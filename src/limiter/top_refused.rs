@@ -88,19 +88,21 @@ impl Core {
     #[inline(never)]
     pub(super) fn note_refused(&self, key: &[u8]) {
         let record_keys = self.options().is_some_and(|options| options.record_keys);
-        if !record_keys && !is_address(key) {
-            return;
-        }
-        let text = self.shortened(key_text(key));
+        let is_kept = || record_keys || is_address(key);
+        let text = || self.shortened(key_text(key));
         let is_on_disk = self.hooks().is_some_and(|hooks| hooks.host_list.is_some());
         let memory = match &self.declared().backend {
-            Backend::Remote(store) if record_keys => return store.note_refused(&text),
+            Backend::Remote(store) if record_keys => return store.note_refused(&text()),
+            _ if !record_keys && !may_be_address(key) => return,
             Backend::Local(local) if record_keys || !is_on_disk => Some(local),
             _ => self.host_memory(),
         };
         // A store with no room for the list still limits.
-        if let Some(Ok(list)) = memory.map(HeavyHitters::open) {
-            list.add(&text, self.clock.now());
+        if let (Some(Ok(list)), now) = (memory.map(HeavyHitters::open), self.clock.now())
+            && !list.repeat(key, now)
+            && is_kept()
+        {
+            list.add(&text(), now);
         }
     }
 
