@@ -12,7 +12,7 @@
 //! entries that were written before it, and whoever sees an entry sees the head that its writer saw.
 
 use super::state::{END_OF_TIME, LARGEST_TOTAL};
-use crate::sys::sync::{AtomicU128, Wide};
+use crate::sys::sync::{AtomicU128, Swap, Wide};
 
 /// The head, and the generation beside the address of the next block of the same size.
 pub(crate) const HEADER_UNITS: usize = 2;
@@ -74,6 +74,13 @@ impl Word {
     #[inline(always)]
     pub(super) fn low(self) -> u64 {
         self.0 as u64 & ((1 << 28) - 1)
+    }
+
+    /// This head with `permits` more, which expire at a time before [`END_OF_TIME`].
+    #[inline(always)]
+    pub(super) fn add(self, permits: u64, expiry: u64) -> Self {
+        let rest = self.0.wrapping_add(u128::from(permits) << 28) & ((1 << 77) - 1);
+        Self(u128::from(expiry) << 77 | rest)
     }
 
     fn special(status: u128, generation: u64, value: u64, expiry: u64) -> Self {
@@ -145,13 +152,18 @@ impl<'a> Block<'a> {
 
     #[inline(always)]
     pub(crate) fn replace_head(self, old: Word, new: Word) -> bool {
-        self.header[0].replace(old.0, new.0)
+        self.head_swap(old, new).commit()
+    }
+
+    #[inline(always)]
+    pub(super) fn head_swap(self, old: Word, new: Word) -> Swap<'a> {
+        Swap { atomic: &self.header[0], old: old.0, new: new.0 }
     }
 
     /// Out of range, which only a corrupt head can be, it reads as zero.
     #[inline(always)]
     pub(super) fn entry(self, index: usize) -> Word {
-        self.entries.get(index).map_or(Word::FREE, |entry| Word(entry.get()))
+        if index < self.entries.len() { Word(self.entries[index].get()) } else { Word::FREE }
     }
 
     pub(super) fn replace_entry(self, index: usize, old: Word, new: Word) -> bool {

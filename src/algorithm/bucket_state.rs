@@ -183,8 +183,13 @@ impl Scale {
     }
 
     #[inline(always)]
+    pub(super) fn is_usual(&self, state: State) -> bool {
+        state.meta == self.encoding.meta
+    }
+
+    #[inline(always)]
     pub(super) fn read<'a>(&self, state: State, at: Moment, cell: &impl Cell<'a>) -> Stored {
-        if state.meta == self.encoding.meta && at.source == RateSource::Declared {
+        if self.is_usual(state) && at.source == RateSource::Declared {
             return Stored { state, credit: self.decode(state.word), converted: false };
         }
         if state.meta == OWN_META && matches!(at.source, RateSource::Set(_)) {

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     Rate,
+    sys::divide::divide,
     types::{outcome::NEVER, rate::SECOND},
 };
 
@@ -140,7 +141,7 @@ impl Line {
     }
 
     /// Nanoseconds from `now` until the credit reaches `target`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn until(self, now: u64, target: u64) -> u64 {
         match target.saturating_sub(self.credit(now)) {
             0 => 0,
@@ -149,7 +150,7 @@ impl Line {
                 let earned = self.exact(now) % (1 << FRACTION);
                 // Rounded up with one division, which is the dearest step of a whole `check`.
                 let scaled = (u128::from(missing) << FRACTION) - earned;
-                ((scaled - 1) / u128::from(self.slope) + 1).try_into().unwrap_or(NEVER)
+                divide(scaled - 1, self.slope).map_or(NEVER, |nanos| nanos.saturating_add(1))
             }
         }
     }
@@ -184,6 +185,11 @@ macro_rules! on_credit {
         #[inline(always)]
         fn depth(&self) -> u64 {
             self.scale.encoding.depth
+        }
+
+        #[inline(always)]
+        fn is_usual(&self, state: super::State) -> bool {
+            self.scale.is_usual(state)
         }
 
         fn grace(

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{
     Algorithm, Balance, Cell, Declared, Moment, Tuning,
     divisor::Divisor,
-    state::{Count, END_OF_TIME, LARGEST_TOTAL, MICROSECOND, State, to_nanos},
+    state::{Count, END_OF_TIME, Kind, LARGEST_TOTAL, MICROSECOND, State, to_nanos},
     window::{self, GROWTH, Usage},
 };
 use crate::{
@@ -96,6 +96,11 @@ impl Algorithm for FixedWindow {
 
     fn count(&self, tuning: Tuning) -> f64 {
         tuning as f64
+    }
+
+    #[inline(always)]
+    fn is_usual(&self, state: State) -> bool {
+        state.kind() == Kind::Count
     }
 
     /// A stored window runs to its own end, even if the policy's edges have moved since. So a new

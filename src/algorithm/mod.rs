@@ -26,6 +26,7 @@ use self::{
 };
 use crate::{
     Policy, Rate, Result,
+    sys::sync::Swap,
     types::{
         error::invalid,
         outcome::{NEVER, Receipt},
@@ -136,7 +137,7 @@ pub(crate) trait Cell<'a>: Copy {
     }
 
     /// Replaces the second state by `change` of it. With no room, it does nothing.
-    fn update_second(&self, _change: &dyn Fn(State) -> Option<State>) {}
+    fn update_second(&self, _change: impl Fn(State) -> Option<State>) {}
 
     /// The rate that [`RateSource::Set`] names.
     fn tuning_at(&self, _index: u8) -> Option<SetRate> {
@@ -151,6 +152,14 @@ pub(crate) trait Cell<'a>: Copy {
             }
         }
     }
+}
+
+/// A cell for the shortest paths, whose methods make no call.
+pub(crate) trait SwapCell<'a>: Cell<'a> {
+    /// Like [`Cell::block`], but `None` too for memory that this process has yet to see.
+    fn known_block(&self, link: Link) -> Option<Block<'a>>;
+    /// What [`Cell::replace`] would do.
+    fn swap(&self, old: State, new: State) -> Swap<'a>;
 }
 
 /// One way to limit. A decision takes a [`Self::view`] and, if the cost [`Self::fits`], tries to
@@ -174,6 +183,12 @@ pub(crate) trait Algorithm {
     /// For a bucket, how long its states must be kept past their expiry after this change.
     fn grace(&self, _old: Tuning, _tuning: Tuning) -> Option<bucket_state::Grace> {
         None
+    }
+
+    /// Whether a state is as this limit writes it at its declared rate. The shortest path takes no
+    /// other, and so needs no code to convert one.
+    fn is_usual(&self, _state: State) -> bool {
+        true
     }
 
     /// Loads the state and *then* reads the clock. A reading from before the load could be older

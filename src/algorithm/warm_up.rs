@@ -17,9 +17,12 @@ use super::{
     pace::Turn,
     state::State,
 };
-use crate::types::{
-    outcome::{NEVER, Receipt},
-    policy,
+use crate::{
+    sys::divide::divide,
+    types::{
+        outcome::{NEVER, Receipt},
+        policy,
+    },
 };
 
 /// A cold factor of one.
@@ -45,13 +48,11 @@ pub(crate) struct View {
 }
 
 /// `value * numerator / denominator`, rounded up and held to [`LARGEST`].
+#[inline]
 fn scaled(value: u64, numerator: u64, denominator: u64) -> u64 {
     let (product, denominator) = (u128::from(value) * u128::from(numerator), denominator.max(1));
-    match u64::try_from(product) {
-        // Dividing 128 bits takes several times as long.
-        Ok(product) => product.div_ceil(denominator).min(LARGEST),
-        Err(_) => product.div_ceil(denominator.into()).min(LARGEST.into()) as u64,
-    }
+    let rounded_up = product + u128::from(denominator - 1);
+    divide(rounded_up, denominator).map_or(LARGEST, |quotient| quotient.min(LARGEST))
 }
 
 impl WarmUp {
@@ -79,24 +80,28 @@ impl WarmUp {
     }
 
     /// The warmth that `cost` tokens add.
+    #[inline(always)]
     pub(crate) fn gain(&self, cost: u64) -> u64 {
         scaled(self.scale.credit(cost), 2 * (ONE + self.cold_factor), 5 * ONE + self.cold_factor)
     }
 
     /// When the next call may go, once `cost` is spent.
+    #[inline(always)]
     fn free_after(&self, view: &View, cost: u64) -> u64 {
         view.turn.start.saturating_add(self.price(view.warmth, cost))
     }
 
     /// Changes the second state to `cold_at`, if that is `wanted` in place of what it holds.
+    #[inline(always)]
     fn set_cold_at<'a>(&self, cell: &impl Cell<'a>, at: Moment, cold_at: u64, wanted: Ordering) {
-        cell.update_second(&|old| {
+        cell.update_second(|old| {
             (cold_at.cmp(&self.scale.read(old, at, cell).credit) == wanted)
                 .then(|| self.scale.write(cold_at, old, at))
         });
     }
 
     /// The area under the price line across the warmth that `cost` tokens add.
+    #[inline(always)]
     fn price(&self, warmth: u64, cost: u64) -> u64 {
         let before = self.warm.saturating_sub(warmth);
         if before == 0 {
@@ -113,6 +118,7 @@ impl Algorithm for WarmUp {
 
     on_credit!();
 
+    #[inline(always)]
     fn view<'a>(&self, cell: &impl Cell<'a>, clock: impl Fn() -> Option<Moment>) -> Option<View> {
         let (state, second, at) = (cell.load()?, cell.second(), clock()?);
         let stored = self.scale.read(state, at, cell);
@@ -127,10 +133,12 @@ impl Algorithm for WarmUp {
         Some(View { turn, warmth: warmth.saturating_sub(cooled) })
     }
 
+    #[inline(always)]
     fn fits(&self, view: &View, cost: u64) -> bool {
         cost <= self.scale.most && view.turn.has_come()
     }
 
+    #[inline(always)]
     fn charge<'a>(&self, view: &View, cost: u64, cell: &impl Cell<'a>) -> bool {
         let (Turn { stored, at, .. }, free) = (view.turn, self.free_after(view, cost));
         let new = self.scale.write(free, stored.state, at);
@@ -142,6 +150,7 @@ impl Algorithm for WarmUp {
         charged
     }
 
+    #[inline(always)]
     fn confirm<'a>(&self, view: &View, cell: &impl Cell<'a>) -> bool {
         self.scale.keep(view.turn.stored, view.turn.at, cell)
     }
@@ -180,7 +189,7 @@ impl Algorithm for WarmUp {
     }
 
     fn reset<'a>(&self, cell: &impl Cell<'a>) {
-        cell.update_second(&|old| (old != State::EMPTY).then_some(State::EMPTY));
+        cell.update_second(|old| (old != State::EMPTY).then_some(State::EMPTY));
         cell.update(|_| Some(State::EMPTY));
     }
 }

@@ -1,6 +1,7 @@
-//! What the crate needs from the machine: clocks, atomics, and hooks for fork and exit.
+//! What the crate needs from the machine: clocks, atomics, division, and hooks for fork and exit.
 
 pub(crate) mod clock;
+pub(crate) mod divide;
 pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod sync;

@@ -171,9 +171,16 @@ impl Decision {
     /// The reading that this decision describes.
     #[inline]
     pub(crate) fn reading(&self) -> Reading {
+        self.field(|reading| *reading)
+    }
+
+    /// One field of that reading. Copying the whole of one that was just written would stall the
+    /// processor for as long as the decision took.
+    #[inline]
+    fn field<T>(&self, field: impl Fn(&Reading) -> T) -> T {
         match &self.0 {
-            Repr::Inline { reading, .. } => *reading,
-            Repr::Boxed(detail) => detail.tightest(),
+            Repr::Inline { reading, .. } => field(reading),
+            Repr::Boxed(detail) => field(&detail.tightest()),
         }
     }
 
@@ -188,31 +195,31 @@ impl Decision {
     /// Whether the call is admitted.
     #[inline]
     pub fn allowed(&self) -> bool {
-        self.reading().wait == 0
+        self.field(|it| it.wait) == 0
     }
 
     /// The size of the budget: a window's count, a token bucket's burst, or a leaky bucket's
     /// capacity. It is 1 for pacing with no capacity.
     #[inline]
     pub fn limit(&self) -> u64 {
-        self.reading().limit
+        self.field(|it| it.limit)
     }
 
     /// How much of [`Self::limit`] is left, after this call if it was charged.
     #[inline]
     pub fn remaining(&self) -> u64 {
-        self.reading().remaining
+        self.field(|it| it.remaining)
     }
 
     /// When the same call will pass, given no other traffic. It is zero for an admission, and
     /// [`Duration::MAX`] for a cost that can never fit.
     pub fn retry_after(&self) -> Duration {
-        duration(self.reading().wait)
+        duration(self.field(|it| it.wait))
     }
 
     /// When the whole budget will be there again.
     pub fn reset_after(&self) -> Duration {
-        duration(self.reading().reset_after)
+        duration(self.field(|it| it.reset_after))
     }
 
     /// How long to wait before using a reserved turn. It is zero for every other verb.

@@ -1,66 +1,123 @@
-//! The commonest decision: a key is admitted again in the sub-window of its latest call.
+//! The commonest decisions, which change no snapshot: a key is admitted again in the sub-window of
+//! its latest call, or is refused.
+//!
+//! They use a time from just before the state is loaded. If a later caller has charged the key
+//! meanwhile, its permit expires after ours would, and the call is left undecided.
 
 use super::{
     super::{
-        Cell,
-        block::{Status, Word},
-        state::{Count, END_OF_TIME, MICROSECOND, State},
-        window::Usage,
+        SwapCell,
+        block::{Link, Status},
+        state::{Count, Kind, MICROSECOND, State},
     },
-    Sliding,
+    Sliding, forwards,
     ring::{Ring, between},
 };
+use crate::{sys::sync::Swap, types::outcome::Reading};
 
-/// As much of a key's state as that decision needs.
-#[derive(Clone, Copy)]
-pub(crate) struct Latest<'a> {
-    state: State,
-    ring: Option<Ring<'a>>,
-    /// The newest permit's expiry, and at least what is used. In a ring that counts from the oldest
-    /// entry, whether or not it is still the base.
-    count: Count,
+pub(crate) enum Latest<'a> {
+    /// The cost fits on top of `used`, and this swap charges it.
+    Fits {
+        swap: Swap<'a>,
+        used: u64,
+    },
+    Refused,
+    Undecided,
 }
 
-impl<'a> Latest<'a> {
-    /// Load it before reading the clock.
-    #[inline(always)]
-    pub(crate) fn load(cell: &impl Cell<'a>) -> Option<Self> {
-        let state = cell.load()?;
-        let Some(link) = state.link() else {
-            return Some(Self { state, ring: None, count: state.count() });
-        };
-        let block = cell.block(link)?;
-        let ring =
-            Ring { block, generation: link.generation, head: block.head_of(link.generation) };
-        (ring.head.status() == Status::Window).then(|| {
-            let count =
-                Count { expiry: ring.head.expiry(), permits: between(ring.oldest(), ring.head) };
-            Self { state, ring: Some(ring), count }
-        })
-    }
-
-    /// When the cost would expire, if it surely fits the declared count and needs no snapshot.
-    #[inline(always)]
-    pub(crate) fn admits(&self, of: &Sliding, cost: u64, now: u64) -> Option<u64> {
-        let (seen, usage) =
-            (now / MICROSECOND, Usage { used: self.count.permits, limit: of.rate.numerator });
-        let expiry = seen + of.period;
-        let same_sub_window =
-            expiry.wrapping_sub(self.count.expiry) <= of.sub_window.remainder(seen);
-        (same_sub_window && expiry < END_OF_TIME && usage.fits(cost)).then_some(expiry)
-    }
-
-    /// False means that the state has changed, and nothing was spent.
-    #[inline(always)]
-    pub(crate) fn charge(&self, cell: &impl Cell<'a>, cost: u64, expiry: u64) -> bool {
-        match self.ring {
-            Some(Ring { block, head, .. }) => {
-                block.replace_head(head, Word::new(expiry, head.total() + cost, head.low()))
-            }
-            None => cell.replace(
-                self.state,
-                State::from_count(Count { expiry, permits: self.count.permits + cost }),
-            ),
+/// The history that a link leads to, through any blocks that still forward for a permit that would
+/// expire at `expiry`.
+#[inline(always)]
+fn known_ring<'a, const DURABLE: bool>(
+    cell: &impl SwapCell<'a>,
+    mut link: Link,
+    expiry: u64,
+) -> Option<Ring<'a>> {
+    loop {
+        let block = cell.known_block(link)?;
+        let ring = Ring { block, generation: link.generation, head: block.head() };
+        if block.generation() != link.generation {
+            return None;
         }
+        if ring.head.status() == Status::Window {
+            return Some(ring);
+        }
+        let Status::Moved(to) = ring.head.status() else { return None };
+        // Each move is to a larger block, which ends the loop even in a corrupt file.
+        if !DURABLE
+            || !forwards(ring.head, expiry)
+            || cell.known_block(to)?.entries.len() <= ring.capacity()
+        {
+            return None;
+        }
+        link = to;
+    }
+}
+
+impl Sliding {
+    /// Decides a cost above zero under the declared count, if that is simple. Unless `EXACT` is set,
+    /// `used` may count permits that have expired. Unless `DURABLE` is, it follows no forward.
+    #[inline(always)]
+    pub(crate) fn latest<'a, const EXACT: bool, const DURABLE: bool>(
+        &self,
+        cell: &impl SwapCell<'a>,
+        cost: u64,
+        now: u64,
+    ) -> Latest<'a> {
+        let Some(state) = cell.load().filter(|_| now < self.last_start) else {
+            return Latest::Undecided;
+        };
+        let (seen, expiry) = (now / MICROSECOND, now / MICROSECOND + self.period);
+        if let Some(link) = state.link() {
+            let Some(ring) = known_ring::<DURABLE>(cell, link, expiry) else {
+                return Latest::Undecided;
+            };
+            let block = ring.block;
+            let used = between(ring.oldest(), ring.head);
+            if !self.has_room(used, cost) {
+                let stands =
+                    ring.starts_at_base(seen) && block.head_of(ring.generation) == ring.head;
+                return if stands { Latest::Refused } else { Latest::Undecided };
+            }
+            if self.extends(ring.head.expiry(), seen) && (!EXACT || ring.starts_at_base(seen)) {
+                let swap = block.head_swap(ring.head, ring.head.add(cost, expiry));
+                return Latest::Fits { swap, used };
+            }
+        } else if state.kind() == Kind::Count {
+            let count = state.count();
+            let used = if count.expiry > seen { count.permits } else { 0 };
+            if !self.has_room(used, cost) {
+                return Latest::Refused;
+            }
+            let is_simple = match used {
+                0 => !self.is_durable(cell),
+                _ => self.extends(count.expiry, seen),
+            };
+            if is_simple {
+                let charged = State::from_count(Count { expiry, permits: used + cost });
+                return Latest::Fits { swap: cell.swap(state, charged), used };
+            }
+        }
+        Latest::Undecided
+    }
+
+    #[inline(always)]
+    fn has_room(&self, used: u64, cost: u64) -> bool {
+        self.room.checked_sub(cost).is_some_and(|room| used <= room)
+    }
+
+    /// Whether a permit admitted at the microsecond `seen` is in the sub-window of one that expires
+    /// at `newest`, and no earlier than it.
+    #[inline(always)]
+    fn extends(&self, newest: u64, seen: u64) -> bool {
+        (seen + self.period).wrapping_sub(newest) <= self.sub_window.remainder(seen)
+    }
+
+    /// The reading of a [`Latest::Fits`] that was charged.
+    #[inline(always)]
+    pub(crate) fn admission(&self, cost: u64, now: u64, used: u64) -> Reading {
+        let (limit, expiry) = (self.rate.numerator, now / MICROSECOND + self.period);
+        let (remaining, reset_after) = (limit - used - cost, expiry * MICROSECOND - now);
+        Reading { cost, wait: 0, limit, remaining, reset_after, receipt: [expiry, 0] }
     }
 }

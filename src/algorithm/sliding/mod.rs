@@ -52,6 +52,10 @@ pub(crate) struct Sliding {
     /// In microseconds, as all times here are unless they say otherwise.
     pub(crate) period: u64,
     pub(crate) sub_window: Divisor,
+    /// The most permits that the declared count admits.
+    room: u64,
+    /// The nanosecond from which a permit would never expire.
+    last_start: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +72,14 @@ pub(crate) struct View<'a> {
     /// When a permit admitted now expires.
     expiry: u64,
     usage: Usage,
+}
+
+impl View<'_> {
+    /// Whether none of the key's permits is held.
+    #[inline(always)]
+    pub(crate) fn is_unused(&self) -> bool {
+        self.newest == 0
+    }
 }
 
 /// A key's state, and its history if it has one.
@@ -112,6 +124,13 @@ fn follow<'a>(cell: &impl Cell<'a>, mut link: Link) -> Option<Ring<'a>> {
     None
 }
 
+/// Whether the slot should still link to a block with this head, when a permit would expire at
+/// `expiry`. Only a durable store's moved blocks last long enough for that.
+#[inline(always)]
+fn forwards(moved: Word, expiry: u64) -> bool {
+    expiry + WRITE_BACK < moved.expiry()
+}
+
 /// The last whole microsecond at this nanosecond.
 #[inline(always)]
 fn microsecond(now: u64) -> u64 {
@@ -142,7 +161,14 @@ impl Sliding {
 
     fn new(rate: Rate, most: u64, sub_window: u64) -> Self {
         let period = rate.period.div_ceil(MICROSECOND);
-        Self { rate: Declared::new(rate), most, period, sub_window: Divisor::new(sub_window) }
+        Self {
+            rate: Declared::new(rate),
+            most,
+            period,
+            sub_window: Divisor::new(sub_window),
+            room: rate.numerator.min(window::LARGEST_COUNT),
+            last_start: END_OF_TIME.saturating_sub(period) * MICROSECOND,
+        }
     }
 
     /// Whether a permit admitted now is in the sub-window of the newest one so far.
@@ -164,7 +190,7 @@ impl Sliding {
     fn finish_move<'a>(&self, cell: &impl Cell<'a>, state: State, moved: Word, seen: u64) -> bool {
         let is_durable = self.is_durable(cell);
         let Status::Moved(to) = moved.status() else { return false };
-        if is_durable && seen + self.period + WRITE_BACK < moved.expiry() {
+        if is_durable && forwards(moved, seen + self.period) {
             return false;
         }
         cell.replace(state, State::from_link(to));
@@ -235,14 +261,14 @@ impl Sliding {
                 && ring.advance(view.base + 1, view.expiry, cost, 1);
         };
         // A block that forwards must outlast every permit that is admitted through it.
-        let forwards = self.is_durable(cell);
-        let moved = Word::moved(link, view.expiry + if forwards { 2 * WRITE_BACK } else { 0 });
+        let is_durable = self.is_durable(cell);
+        let moved = Word::moved(link, view.expiry + if is_durable { 2 * WRITE_BACK } else { 0 });
         // This swap is the commit. It shows that the copy is whole, and ends the old block's use.
         if !ring.block.replace_head(ring.head, moved) {
             larger.free();
             return false;
         }
-        if forwards {
+        if is_durable {
             ring.keep_head(view.base, moved);
         } else {
             self.finish_move(cell, view.state, moved, microsecond(view.now));

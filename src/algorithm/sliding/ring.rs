@@ -60,6 +60,12 @@ impl<'a> Ring<'a> {
         self.block.entry((self.head.low() >> 14) as usize)
     }
 
+    /// Whether the oldest entry is still the newest that has expired at the microsecond `seen`.
+    #[inline(always)]
+    pub(super) fn starts_at_base(self, seen: u64) -> bool {
+        (if self.length() > 1 { self.get(1) } else { self.head }).expiry() > seen
+    }
+
     /// The first position from `start` whose entry passes `test`, given that all later ones do too.
     /// Steady traffic finds it in one or two steps.
     #[inline(always)]

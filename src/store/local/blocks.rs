@@ -51,6 +51,12 @@ impl Space {
         Block::new(self.slice(offset, units)?)
     }
 
+    #[inline(always)]
+    pub(super) fn known_block(&self, address: u64) -> Option<Block<'_>> {
+        let (offset, units) = offset_and_units(address);
+        Block::new(self.known_slice(offset, units)?)
+    }
+
     /// A block for history, with more than `outgrown` entries.
     pub(super) fn draft_history(&self, outgrown: usize, now: u64) -> Option<Draft<'_>> {
         let class = HISTORY_CLASSES.into_iter().find(|class| entries(*class) > outgrown)?;

@@ -10,11 +10,7 @@ use super::{
 };
 use crate::{
     Policy,
-    algorithm::{
-        Cell, SetRate,
-        block::{Block, Link},
-        state::State,
-    },
+    algorithm::{Cell, state::State},
     sys::sync::Ordering::Relaxed,
     types::rate::SECOND,
 };
@@ -28,48 +24,6 @@ pub(super) enum Deadline {
     Booked = 0x8BB8_4B93_962E_ACC8,
     /// The stamp of its latest reset.
     Reset = 0x4B33_A62E_D433_D4A0,
-}
-
-/// Wraps a cell so that a refund does nothing if the key was reset after the charge.
-#[derive(Clone, Copy)]
-pub(super) struct UntilReset<C, F> {
-    pub(super) cell: C,
-    pub(super) was_reset: F,
-}
-
-impl<'a, C: Cell<'a>, F: Fn() -> bool + Copy> Cell<'a> for UntilReset<C, F> {
-    /// The stamp is read after the state, so a state from after a reset shows that reset.
-    fn load(&self) -> Option<State> {
-        self.cell.load().filter(|_| !(self.was_reset)())
-    }
-
-    fn replace(&self, old: State, new: State) -> bool {
-        self.cell.replace(old, new)
-    }
-
-    fn is_own(&self) -> bool {
-        self.cell.is_own()
-    }
-
-    fn block(&self, link: Link) -> Option<Block<'a>> {
-        self.cell.block(link)
-    }
-
-    fn is_durable(&self) -> bool {
-        self.cell.is_durable()
-    }
-
-    fn second(&self) -> State {
-        self.cell.second()
-    }
-
-    fn update_second(&self, change: &dyn Fn(State) -> Option<State>) {
-        self.cell.update_second(change);
-    }
-
-    fn tuning_at(&self, index: u8) -> Option<SetRate> {
-        self.cell.tuning_at(index)
-    }
 }
 
 /// The nanoseconds in which the slowest of these limits gets its whole budget back.

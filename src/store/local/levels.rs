@@ -66,6 +66,20 @@ impl Root {
         (self.level_count.load(Acquire) as usize).min(MOST_LEVELS)
     }
 
+    /// Notes that this many keys have been inserted in all. New keys go to the newest level, but
+    /// until it has had about as many as the others hold, most are on the one before.
+    #[inline]
+    pub(super) fn note_insertions(&self, count: usize, insertions: u64) {
+        let (newest, noted) = (count as u64 - 1, self.fullest_level.load(Relaxed));
+        if noted < newest {
+            let is_fullest = insertions >= self.buckets(count - 1) * (WIDTH as u64 + 2);
+            let fullest = newest - u64::from(!is_fullest);
+            if noted < fullest {
+                self.fullest_level.fetch_max(fullest, Relaxed);
+            }
+        }
+    }
+
     /// How many buckets the first `count` levels have.
     pub(super) fn buckets(&self, count: usize) -> u64 {
         self.levels[..count].iter().map(|it| Extent(it.load(Acquire)).buckets() as u64).sum()

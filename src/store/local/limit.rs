@@ -2,14 +2,14 @@
 
 use super::{
     Local, Shared,
-    deadlines::{Deadline, UntilReset},
+    deadlines::Deadline,
     request::{Action, Date, OVERFLOWED, Report, Retry, attempt},
-    slot::{SlotRef, UNKEYED},
+    slot::{Filtered, SlotRef, UNKEYED},
     table::{Access, Full, Ran},
 };
 use crate::{
     algorithm::{Algorithm, AnyAlgorithm, Moment, Tuning, with_algorithm},
-    sys::sync::back_off,
+    sys::sync::{MODEL, back_off},
     types::outcome::Receipt,
 };
 
@@ -52,7 +52,7 @@ impl Limit {
     /// The slot of calls with no key, in a private store. A shared one keeps theirs in its table.
     #[inline(always)]
     pub(super) fn unkeyed<'a>(&self, shared: &'a Shared, key: u64) -> Option<SlotRef<'a>> {
-        let slot = shared.unkeyed.get(usize::from(self.unkeyed)).filter(|_| key == NO_KEY)?;
+        let slot = if key == NO_KEY { shared.unkeyed_slot(self.unkeyed)? } else { return None };
         Some(SlotRef::new(shared, slot, UNKEYED))
     }
 
@@ -124,24 +124,27 @@ impl Local {
                 }
             }
         }
+        let hash = limit.hash(shared, key);
+        // loom explores the rest, which this is a special case of.
+        if !MODEL
+            && !missed
+            && let Some(done) = shared.find_quickly(hash).and_then(|cell| attempt(&cell))
+        {
+            return done.result;
+        }
         let access = if action == Action::Peek || cost == 0 { Access::Read } else { Access::Write };
-        let mut report = match shared.run(
-            limit.hash(shared, key),
-            access,
-            Some(limit.overflow_hash()),
-            missed,
-            &attempt,
-        ) {
-            Ok(Ran { result, overflowed: false }) => return result,
-            Ok(Ran { result, .. }) => result,
-            Err(Full) => {
-                let mut report: R = self.ask(limit, key, cost, Action::Peek, date);
-                if action == Action::Take {
-                    report.refuse();
+        let mut report =
+            match shared.run(hash, access, Some(limit.overflow_hash()), missed, &attempt) {
+                Ok(Ran { result, overflowed: false }) => return result,
+                Ok(Ran { result, .. }) => result,
+                Err(Full) => {
+                    let mut report: R = self.ask(limit, key, cost, Action::Peek, date);
+                    if action == Action::Take {
+                        report.refuse();
+                    }
+                    report
                 }
-                report
-            }
-        };
+            };
         report.overflowed();
         if access == Access::Write {
             shared.report_overflow();
@@ -154,7 +157,8 @@ impl Local {
         let (Refund { receipt, cost, surplus }, shared) = (refund, &*self.shared);
         let cell = (receipt != [0; 2] && receipt != OVERFLOWED).then(|| limit.find(shared, key));
         let Some(cell) = cell.flatten() else { return };
-        let cell = UntilReset { cell, was_reset: || shared.was_reset_since(key, generation) };
+        // The stamp is read after the state, so a state from after a reset shows that reset.
+        let cell = Filtered { cell, test: |_| !shared.was_reset_since(key, generation) };
         with_algorithm!(&limit.algorithm, algorithm => {
             algorithm.refund(&cell, receipt, cost, surplus, || {
                 let at = limit.moment(shared, algorithm.declared());

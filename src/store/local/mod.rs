@@ -40,7 +40,7 @@ use std::{
     },
 };
 
-use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_inline, rapidhash_v3_nano_inline};
 use smallvec::SmallVec;
 
 use self::{
@@ -84,18 +84,23 @@ pub(crate) struct Identity<'a> {
 }
 
 /// What a limiter and its views have in common.
+///
+/// Threads that share an unkeyed budget keep taking its cache line from each other. So the fields
+/// that such calls only read come first, at least 48 bytes from `first_unkeyed`.
+#[repr(C)]
 struct Shared {
-    space: Space,
-    /// Points into a static, or into the space's memory.
-    secrets: NonNull<RapidSecrets>,
     clock: Clock,
-    /// The store's time less the clock's.
-    time_offset: u64,
     /// Never null.
     record: AtomicPtr<Record>,
     stripes: AtomicPtr<counters::Stripes>,
+    space: Space,
+    /// The store's time less the clock's.
+    time_offset: u64,
+    /// Points into a static, or into the space's memory.
+    secrets: NonNull<RapidSecrets>,
     /// A private limiter's slots for calls with no key, so that it needs no table.
-    unkeyed: Box<[Slot]>,
+    first_unkeyed: Slot,
+    later_unkeyed: Box<[Slot]>,
     /// Refusals, and above them admissions, from before it had a record.
     early_counts: AtomicU32,
     /// See [`deadlines::longest_refill`].
@@ -135,12 +140,22 @@ impl Shared {
             time_offset,
             record: record::blank().into(),
             stripes: AtomicPtr::default(),
-            unkeyed: (0..unkeyed).map(|_| Slot::default()).collect(),
+            first_unkeyed: Slot::default(),
+            later_unkeyed: (1..unkeyed).map(|_| Slot::default()).collect(),
             early_counts: AtomicU32::new(0),
             refill_seconds: deadlines::longest_refill(policies).div_ceil(SECOND) as u32,
             origin: (!name.is_empty())
                 .then(|| Box::new(Origin { name: name.into(), identity, lease: None })),
         })
+    }
+
+    /// `None` in a shared store.
+    #[inline(always)]
+    fn unkeyed_slot(&self, index: u8) -> Option<&Slot> {
+        match index.checked_sub(1) {
+            None => self.space.memory().is_none().then_some(&self.first_unkeyed),
+            Some(later) => self.later_unkeyed.get(usize::from(later)),
+        }
     }
 
     #[inline(always)]
@@ -152,11 +167,6 @@ impl Shared {
     #[inline(always)]
     fn now(&self) -> u64 {
         self.clock.now().wrapping_add(self.time_offset)
-    }
-
-    #[inline(always)]
-    fn now_if_quick(&self) -> Option<u64> {
-        Some(self.clock.now_if_quick()?.wrapping_add(self.time_offset))
     }
 
     /// The Unix time at which the store's time was zero.
@@ -211,7 +221,12 @@ fn unkeyed_slots(policy: &Policy) -> u8 {
 /// A 62-bit hash, which is never [`NO_KEY`]. It is part of the shared-memory format.
 #[inline(always)]
 fn hash(bytes: &[u8], secrets: &RapidSecrets) -> u64 {
-    rapidhash_v3_nano_inline::<true, false>(bytes, secrets) & !3 | 2
+    // The two agree on short inputs, and only the first can be inlined.
+    let hash = match bytes.len() {
+        ..=16 => rapidhash_v3_inline::<true, false, false>(bytes, secrets),
+        _ => rapidhash_v3_nano_inline::<true, false>(bytes, secrets),
+    };
+    hash & !3 | 2
 }
 
 #[inline(always)]

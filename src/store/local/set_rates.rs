@@ -88,7 +88,8 @@ impl Local {
     /// Lets views read the plain credit of a private token bucket's unkeyed state. The depth comes
     /// second, with `Release`, since it says that both words are there.
     pub(super) fn note_own_rate(&self) {
-        if let ([limit @ Limit { number: 1.., .. }], [_]) = (&*self.limits, &*self.shared.unkeyed)
+        if let ([limit @ Limit { number: 1.., .. }], None) =
+            (&*self.limits, self.shared.space.memory())
             && let AnyAlgorithm::TokenBucket(bucket) = &limit.algorithm
             && let [slope, depth] = &self.shared.record_to_write().own_rate
             && depth.load(Acquire) == 0

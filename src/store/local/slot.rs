@@ -6,12 +6,12 @@
 use super::{Shared, table::Access};
 use crate::{
     algorithm::{
-        Cell, SetRate,
+        Cell, SetRate, SwapCell,
         block::{Block, Draft, Link},
         bucket_state::OWN_META,
-        state::State,
+        state::{Kind, State},
     },
-    sys::sync::{AtomicU128, Mappable, Wide},
+    sys::sync::{AtomicU128, MODEL, Mappable, Swap, Wide, unlikely},
 };
 
 const META_MASK: u64 = (1 << State::META_BITS) - 1;
@@ -106,11 +106,34 @@ impl<'a> SlotRef<'a> {
         Self { shared, slot, hash, pending: None }
     }
 
+    /// Starts to load the block that the state links to, while the caller reads the clock. The two
+    /// halves may be of different states, which is harmless here.
+    #[inline(always)]
+    pub(super) fn prefetch_block(&self) {
+        let kind = || State { word: 0, meta: self.slot.0.half::<0>() as u32 }.kind();
+        if !MODEL && kind() == Kind::Link {
+            self.shared.space.prefetch(self.slot.0.half::<1>() & Link::ADDRESS_MASK);
+        }
+    }
+
     /// The slot of an unkeyed budget's second state follows that of its first.
+    #[inline(always)]
     fn unkeyed_second(&self) -> Option<Self> {
-        let unkeyed = &self.shared.unkeyed;
-        let first = unkeyed.iter().position(|slot| std::ptr::eq(slot, self.slot))?;
-        Some(Self { slot: unkeyed.get(first + 1)?, ..*self })
+        let later = &self.shared.later_unkeyed;
+        let mut slots = std::iter::once(&self.shared.first_unkeyed).chain(later);
+        let first = slots.position(|slot| std::ptr::eq(slot, self.slot))?;
+        Some(Self { slot: later.get(first)?, ..*self })
+    }
+
+    /// The slot of its second state, if that is easy to find.
+    #[inline(always)]
+    fn second_quickly(&self) -> Option<Self> {
+        match self.unkeyed_second() {
+            None if self.is_one_keys() && !MODEL => {
+                self.shared.find_quickly(self.hash ^ SECOND_STATE)
+            }
+            unkeyed => unkeyed,
+        }
     }
 
     /// An overflow cell has no history, and no second state: one key's traffic must not warm another.
@@ -124,17 +147,18 @@ impl<'a> Cell<'a> for SlotRef<'a> {
     fn load(&self) -> Option<State> {
         let entry = self.slot.load();
         match self.pending {
-            None => (entry.fingerprint == Fingerprint::of(self.hash) && !entry.state.is_claim())
-                .then_some(entry.state),
+            None if entry.fingerprint != Fingerprint::of(self.hash) => {
+                unlikely();
+                None
+            }
+            None => (!entry.state.is_claim()).then_some(entry.state),
             Some(pending) => (entry == pending.seen).then_some(pending.state),
         }
     }
 
     #[inline(always)]
     fn replace(&self, old: State, new: State) -> bool {
-        let fingerprint = Fingerprint::of(self.hash);
-        let old = self.pending.map_or(Entry { fingerprint, state: old }, |pending| pending.seen);
-        self.slot.replace(old, Entry { fingerprint, state: new })
+        self.swap(old, new).commit()
     }
 
     #[inline(always)]
@@ -160,23 +184,91 @@ impl<'a> Cell<'a> for SlotRef<'a> {
         self.shared.space.is_short_of_history(now)
     }
 
+    #[inline(always)]
     fn second(&self) -> State {
         let in_table = || self.is_one_keys().then(|| self.shared.find(self.hash ^ SECOND_STATE))?;
-        self.unkeyed_second().or_else(in_table).and_then(|it| it.load()).unwrap_or(State::EMPTY)
+        let state = self.second_quickly().and_then(|it| it.load());
+        state.or_else(|| in_table()?.load()).unwrap_or(State::EMPTY)
     }
 
-    fn update_second(&self, change: &dyn Fn(State) -> Option<State>) {
-        match self.unkeyed_second() {
-            Some(second) => second.update(change),
-            None if self.is_one_keys() => {
-                _ = self.shared.update(self.hash ^ SECOND_STATE, Access::Write, change);
+    #[inline(always)]
+    fn update_second(&self, change: impl Fn(State) -> Option<State>) {
+        if let Some(second) = self.second_quickly() {
+            while let Some(old) = second.load() {
+                if change(old).is_none_or(|new| second.replace(old, new)) {
+                    return;
+                }
             }
-            None => {}
+        }
+        if self.is_one_keys() {
+            _ = self.shared.update(self.hash ^ SECOND_STATE, Access::Write, &change);
         }
     }
 
     fn tuning_at(&self, index: u8) -> Option<SetRate> {
         self.shared.set_rate_at(index)
+    }
+}
+
+impl<'a> SwapCell<'a> for SlotRef<'a> {
+    #[inline(always)]
+    fn known_block(&self, link: Link) -> Option<Block<'a>> {
+        self.shared.space.known_block(link.address)
+    }
+
+    #[inline(always)]
+    fn swap(&self, old: State, new: State) -> Swap<'a> {
+        let fingerprint = Fingerprint::of(self.hash);
+        let old = self.pending.map_or(Entry { fingerprint, state: old }, |pending| pending.seen);
+        Swap {
+            atomic: &self.slot.0,
+            old: old.pack(),
+            new: Entry { fingerprint, state: new }.pack(),
+        }
+    }
+}
+
+/// A cell that gives only the states that pass a test, which runs after each load. It allocates
+/// no history.
+#[derive(Clone, Copy)]
+pub(super) struct Filtered<'a, F> {
+    pub(super) cell: SlotRef<'a>,
+    pub(super) test: F,
+}
+
+impl<'a, F: Fn(State) -> bool + Copy> Cell<'a> for Filtered<'a, F> {
+    #[inline(always)]
+    fn load(&self) -> Option<State> {
+        let state = self.cell.load()?;
+        (self.test)(state).then_some(state)
+    }
+
+    #[inline(always)]
+    fn replace(&self, old: State, new: State) -> bool {
+        self.cell.replace(old, new)
+    }
+
+    #[inline(always)]
+    fn is_own(&self) -> bool {
+        self.cell.is_own()
+    }
+
+    fn block(&self, link: Link) -> Option<Block<'a>> {
+        self.cell.block(link)
+    }
+
+    #[inline(always)]
+    fn second(&self) -> State {
+        self.cell.second()
+    }
+
+    #[inline(always)]
+    fn update_second(&self, change: impl Fn(State) -> Option<State>) {
+        self.cell.update_second(change);
+    }
+
+    fn tuning_at(&self, index: u8) -> Option<SetRate> {
+        self.cell.tuning_at(index)
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     algorithm::bucket_state::GRACE_CLASSES,
-    sys::sync::{AtomicU64, MODEL, Mappable, Ordering::*},
+    sys::sync::{self, AtomicU64, MODEL, Mappable, Ordering::*},
 };
 
 /// Where everything in a store is reached from. Its layout is part of the shared-memory format.
@@ -37,6 +37,10 @@ pub(super) struct Root {
     pub(super) tickets: AtomicU64,
     /// How many keys have taken a slot of the reserve so that the table need not grow yet.
     pub(super) borrowed: process::AtomicU64,
+    /// Keeps the next word, which every call reads, off the cache line that insertions write.
+    _padding: [process::AtomicU64; 6],
+    /// The level that most keys are on. `Relaxed`: any level is a correct place to look first.
+    pub(super) fullest_level: process::AtomicU64,
     /// The overflow cells of a store that had no room for more.
     pub(super) spare_cells: Bucket,
 }
@@ -57,8 +61,13 @@ pub(super) enum Use {
 
 const CAPACITY_UNIT: u64 = 256;
 
+/// `memory` comes first, since it is all that a private limiter's unkeyed calls read.
 #[allow(clippy::redundant_allocation)]
+#[repr(C)]
 pub(super) struct Space {
+    /// `None` for a private store, whose offsets are addresses in the [`pool`]. The box makes it one
+    /// word, since servers make a private limiter for each connection.
+    memory: Option<Box<Arc<dyn Memory>>>,
     /// The root's address. A private store has none until it needs one. `AcqRel` and `Acquire`
     /// publish the root with it.
     root: process::AtomicUsize,
@@ -67,9 +76,6 @@ pub(super) struct Space {
     /// How many bytes from there are known to be valid. `Relaxed`: memory never shrinks, so any
     /// value that this has had is true.
     length: process::AtomicU64,
-    /// `None` for a private store, whose offsets are addresses in the [`pool`]. The box makes it one
-    /// word, since servers make a private limiter for each connection.
-    memory: Option<Box<Arc<dyn Memory>>>,
     /// A private store's cap, in units of [`CAPACITY_UNIT`].
     capacity: u32,
     /// Whether to keep room for sliding windows.
@@ -161,6 +167,12 @@ impl Space {
         let is_known = offset + (count * size_of::<T>()) as u64 <= self.length.load(Relaxed);
         // SAFETY: just checked.
         is_known.then(|| unsafe { self.slice_unchecked(offset, count) })
+    }
+
+    /// Starts to load what is at an offset, which need not be in the store.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, offset: u64) {
+        sync::prefetch(ptr::without_provenance::<u8>(self.base.wrapping_add(offset as usize)));
     }
 
     /// # Safety

@@ -18,7 +18,7 @@ use crate::{
         state::{Kind, State},
     },
     sys::sync::{
-        MODEL,
+        AtomicU64, MODEL,
         Ordering::{Relaxed, SeqCst},
         fence, fence_after_swap,
     },
@@ -101,17 +101,24 @@ impl Shared {
     #[inline(always)]
     pub(super) fn find_quickly(&self, hash: u64) -> Option<SlotRef<'_>> {
         let (root, fingerprint) = (self.space.root()?, Fingerprint::of(hash));
-        for (index, level) in root.levels[..root.level_count()].iter().enumerate().rev() {
-            let Bucket(slots) = self.space.known_bucket(level, index, hash)?;
-            let usual = &slots[home(hash)];
-            if !MODEL && usual.has(fingerprint) {
-                return Some(SlotRef::new(self, usual, hash));
-            }
-            if let Some(slot) = slots.iter().find(|slot| slot.has(fingerprint)) {
+        let (levels, fullest) =
+            (&root.levels[..root.level_count()], root.fullest_level.load(Relaxed) as usize);
+        let Bucket(slots) = self.space.known_bucket(levels.get(fullest)?, fullest, hash)?;
+        // A key that found its home taken has usually taken the next slot.
+        for slot in [&slots[home(hash)], &slots[home(hash) + usize::from(!MODEL)]] {
+            if !MODEL && slot.has(fingerprint) {
                 return Some(SlotRef::new(self, slot, hash));
             }
         }
-        None
+        Some(SlotRef::new(self, self.scan(levels, hash)?, hash))
+    }
+
+    #[inline(never)]
+    fn scan<'a>(&'a self, levels: &[AtomicU64], hash: u64) -> Option<&'a Slot> {
+        levels.iter().enumerate().rev().find_map(|(index, level)| {
+            let Bucket(slots) = self.space.known_bucket(level, index, hash)?;
+            slots.iter().find(|slot| slot.has(Fingerprint::of(hash)))
+        })
     }
 
     /// The key's slot, if it is live.
@@ -242,6 +249,7 @@ impl Shared {
         }
         // `Relaxed`: any order of claims will do, if all agree on it.
         let state = State::new(Kind::Claim, 0, root.tickets.fetch_add(1, Relaxed));
+        root.note_insertions(count, state.word);
         let claim = Seen { entry: Entry { fingerprint: Fingerprint::of(hash), state }, ..seen };
         if !seen.slot.replace(seen.entry, claim.entry) {
             return Ok(None);

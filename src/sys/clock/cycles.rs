@@ -50,27 +50,25 @@ impl Anchor {
         }
     }
 
+    /// The time or, if the anchor is too old, the cycles since it. That is zero with no anchor.
     #[inline(always)]
-    fn now(&self, source: &impl Source) -> u64 {
-        self.extrapolate(source).unwrap_or_else(|| self.renew(source))
+    fn extrapolate(&self, source: &impl Source) -> Result<u64, u64> {
+        let span @ 1.. = self.span.get() else { return Err(0) };
+        match source.cycles().wrapping_sub(self.cycles.get()) {
+            elapsed if elapsed >= span => Err(elapsed),
+            elapsed => Ok(self.clamp(self.nanos.get() + ((elapsed * self.scale.get()) >> 32))),
+        }
     }
 
-    #[inline(always)]
-    fn extrapolate(&self, source: &impl Source) -> Option<u64> {
-        let span = Some(self.span.get()).filter(|span| *span != 0)?;
-        let elapsed = source.cycles().wrapping_sub(self.cycles.get());
-        (elapsed < span)
-            .then(|| self.clamp(self.nanos.get() + ((elapsed * self.scale.get()) >> 32)))
-    }
-
-    #[inline(never)]
-    fn renew(&self, source: &impl Source) -> u64 {
+    /// `elapsed` is what [`Self::extrapolate`] has just found.
+    fn renew(&self, source: &impl Source, elapsed: u64) -> u64 {
         if !source.trustworthy() {
             return self.clamp(source.nanos());
         }
         // The anchor takes the later count, so that a delay makes us slow, never fast. After a long
         // one, when the thread was descheduled, the next call anchors instead.
-        let (before, nanos, cycles) = (source.cycles(), source.nanos(), source.cycles());
+        let before = self.cycles.get().wrapping_add(elapsed);
+        let (nanos, cycles) = (source.nanos(), source.cycles());
         if self.span.get() == 0 || cycles.wrapping_sub(before) < self.span.get() / PROMPT {
             self.calibrate(cycles, nanos, source.known_scale());
             self.cycles.set(cycles);
@@ -174,18 +172,30 @@ impl Source for Machine {
 
 thread_local!(static ANCHOR: Anchor = const { Anchor::new() });
 
+#[inline(always)]
+fn extrapolate() -> Result<u64, u64> {
+    // SAFETY: an anchor has no destructor, so it lasts as long as this thread. Doing the work inside
+    // `with` would make that too large to be inlined.
+    unsafe { &*ANCHOR.with(std::ptr::from_ref) }.extrapolate(&Machine)
+}
+
+#[cfg_attr(all(target_os = "linux", target_arch = "x86_64"), cold, inline(never))]
+fn renew(elapsed: u64) -> u64 {
+    ANCHOR.with(|anchor| anchor.renew(&Machine, elapsed))
+}
+
 /// The time, unless it has to come from the OS on a system where it usually does not.
 #[inline(always)]
 pub(super) fn now_if_quick() -> Option<u64> {
-    if !HAS_COUNTER {
-        return Some(now());
-    }
-    ANCHOR.with(|anchor| anchor.extrapolate(&Machine))
+    if HAS_COUNTER { extrapolate().ok() } else { Some(now()) }
 }
 
 #[inline(always)]
 pub(super) fn now() -> u64 {
-    ANCHOR.with(|anchor| anchor.now(&Machine))
+    match extrapolate() {
+        Ok(now) => now,
+        Err(elapsed) => renew(elapsed),
+    }
 }
 
 #[cfg(test)]

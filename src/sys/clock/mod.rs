@@ -39,9 +39,15 @@ impl Clock {
     pub(crate) fn now(&self) -> u64 {
         match self {
             Self::System => cycles::now(),
-            Self::Manual(clock) => clock.nanos(),
+            Self::Manual(clock) => {
+                unlikely();
+                clock.nanos()
+            }
             #[cfg(feature = "tokio")]
-            Self::Tokio(clock) => clock.nanos(),
+            Self::Tokio(clock) => {
+                unlikely();
+                clock.nanos()
+            }
         }
     }
 

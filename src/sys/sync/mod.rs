@@ -9,7 +9,7 @@ pub(crate) use imp::{AtomicU64, AtomicU128, back_off, fence};
 #[cfg(all(test, tidegate_loom))]
 pub(crate) use imp::{explore, explore_without_stale_loads};
 
-pub(crate) use wide::{Wide, detect_wide_atomics, fence_after_swap};
+pub(crate) use wide::{Swap, Wide, detect_wide_atomics, fence_after_swap};
 
 /// Whether this build is for model checking, which shrinks tables to a few slots.
 pub(crate) const MODEL: bool = cfg!(tidegate_loom);
@@ -35,15 +35,15 @@ unsafe impl Mappable for std::sync::atomic::AtomicU64 {}
 #[inline(always)]
 pub(crate) fn unlikely() {}
 
-/// Asks the processor to bring a value into its cache.
+/// Asks the processor to bring an address into its cache.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub(crate) fn prefetch<T>(value: &T) {
+pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction, and it changes nothing.
+    // SAFETY: every x86-64 processor has the instruction, and it changes nothing and never faults.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 }
 
@@ -53,13 +53,11 @@ mod imp {
 
     pub(crate) use portable_atomic::AtomicU128;
 
-    /// Spins for a microsecond or two after a lost race, so that the winner makes many decisions
+    /// Spins for a few microseconds after a lost race, so that the winner makes many decisions
     /// before the cache line moves again. It waits for nobody, so a loop around it is lock-free.
     #[cold]
     pub(crate) fn back_off() {
-        // Each spin is twice as long as the last: 63 pauses in all.
-        let backoff = crossbeam_utils::Backoff::new();
-        (0..6).for_each(|_| backoff.spin());
+        (0..128).for_each(|_| std::hint::spin_loop());
     }
 }
 

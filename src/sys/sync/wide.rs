@@ -35,6 +35,20 @@ pub(crate) trait Wide {
     }
 }
 
+/// A compare and swap that has been worked out, and not yet made.
+pub(crate) struct Swap<'a> {
+    pub(crate) atomic: &'a AtomicU128,
+    pub(crate) old: u128,
+    pub(crate) new: u128,
+}
+
+impl Swap<'_> {
+    #[inline(always)]
+    pub(crate) fn commit(self) -> bool {
+        self.atomic.replace(self.old, self.new)
+    }
+}
+
 #[cfg_attr(all(target_arch = "x86_64", not(tidegate_loom), not(miri)), cold, inline(never))]
 fn portable_get(atomic: &AtomicU128) -> u128 {
     atomic.load(Acquire)
