@@ -32,7 +32,7 @@ enum Edges {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct View {
+pub(crate) struct Observation {
     state: State,
     now: u64,
     /// When the window ends.
@@ -71,8 +71,12 @@ impl FixedWindow {
         }
     }
 
-    fn until_end(&self, view: &View) -> u64 {
-        if view.end / MICROSECOND >= END_OF_TIME { NEVER } else { (view.end - view.now).max(1) }
+    fn until_end(&self, observed: &Observation) -> u64 {
+        if observed.end / MICROSECOND >= END_OF_TIME {
+            NEVER
+        } else {
+            (observed.end - observed.now).max(1)
+        }
     }
 }
 
@@ -83,7 +87,7 @@ fn ends_at(state: State, time: u64) -> bool {
 }
 
 impl Algorithm for FixedWindow {
-    type View<'a> = View;
+    type Observation<'a> = Observation;
 
     #[inline(always)]
     fn declared(&self) -> Tuning {
@@ -106,7 +110,11 @@ impl Algorithm for FixedWindow {
     /// A stored window runs to its own end, even if the policy's edges have moved since. So a new
     /// billing day or time zone hands out no fresh quota.
     #[inline(always)]
-    fn view<'a>(&self, cell: &impl Cell<'a>, clock: impl Fn() -> Option<Moment>) -> Option<View> {
+    fn observe<'a>(
+        &self,
+        cell: &impl Cell<'a>,
+        clock: impl Fn() -> Option<Moment>,
+    ) -> Option<Observation> {
         let (state, Moment { now, tuning, .. }) = (cell.load()?, clock()?);
         let Count { expiry, permits } = state.count();
         let stored = to_nanos(expiry);
@@ -126,33 +134,33 @@ impl Algorithm for FixedWindow {
                 _ => (end.max(now), 0),
             }
         };
-        Some(View { state, now, end, usage: Usage { used, limit: tuning as u64 } })
+        Some(Observation { state, now, end, usage: Usage { used, limit: tuning as u64 } })
     }
 
     #[inline(always)]
-    fn fits(&self, view: &View, cost: u64) -> bool {
-        view.usage.fits(cost)
+    fn fits(&self, observed: &Observation, cost: u64) -> bool {
+        observed.usage.fits(cost)
     }
 
     #[inline(always)]
-    fn charge<'a>(&self, view: &View, cost: u64, cell: &impl Cell<'a>) -> bool {
+    fn charge<'a>(&self, observed: &Observation, cost: u64, cell: &impl Cell<'a>) -> bool {
         let (expiry, permits) =
-            (view.end.div_ceil(MICROSECOND), view.usage.used.saturating_add(cost));
-        cell.replace(view.state, State::from_count(Count { expiry, permits }))
+            (observed.end.div_ceil(MICROSECOND), observed.usage.used.saturating_add(cost));
+        cell.replace(observed.state, State::from_count(Count { expiry, permits }))
     }
 
     #[inline(always)]
-    fn wait(&self, view: &View, cost: u64) -> u64 {
-        view.usage.room_for(cost).map_or(NEVER, |_| self.until_end(view))
+    fn wait(&self, observed: &Observation, cost: u64) -> u64 {
+        observed.usage.room_for(cost).map_or(NEVER, |_| self.until_end(observed))
     }
 
     #[inline(always)]
-    fn balance(&self, view: &View, spent: u64) -> Balance {
-        view.usage.balance(spent, self.until_end(view))
+    fn balance(&self, observed: &Observation, spent: u64) -> Balance {
+        observed.usage.balance(spent, self.until_end(observed))
     }
 
-    fn receipt(&self, view: &View, _: u64) -> Receipt {
-        [view.end, 0]
+    fn receipt(&self, observed: &Observation, _: u64) -> Receipt {
+        [observed.end, 0]
     }
 
     fn refund<'a>(

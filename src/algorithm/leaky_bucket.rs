@@ -47,12 +47,16 @@ impl LeakyBucket {
 }
 
 impl Algorithm for LeakyBucket {
-    type View<'a> = Turn;
+    type Observation<'a> = Turn;
 
     on_credit!();
 
     #[inline(always)]
-    fn view<'a>(&self, cell: &impl Cell<'a>, clock: impl Fn() -> Option<Moment>) -> Option<Turn> {
+    fn observe<'a>(
+        &self,
+        cell: &impl Cell<'a>,
+        clock: impl Fn() -> Option<Moment>,
+    ) -> Option<Turn> {
         let (state, at) = (cell.load()?, clock()?);
         let stored = self.scale.read(state, at, cell);
         Some(Turn::new(stored, stored.credit, at))

@@ -162,11 +162,11 @@ pub(crate) trait SwapCell<'a>: Cell<'a> {
     fn swap(&self, old: State, new: State) -> Swap<'a>;
 }
 
-/// One way to limit. A decision takes a [`Self::view`] and, if the cost [`Self::fits`], tries to
+/// One way to limit. A decision calls [`Self::observe`] and, if the cost [`Self::fits`], tries to
 /// [`Self::charge`] it. One compare and swap in that charge is the only commit.
 pub(crate) trait Algorithm {
     /// What a state means at one moment.
-    type View<'a>: Copy;
+    type Observation<'a>: Copy;
 
     /// The tuning of the declared rate.
     fn declared(&self) -> Tuning;
@@ -195,27 +195,28 @@ pub(crate) trait Algorithm {
     /// than the state, and would refuse wrongly or date a charge too early.
     ///
     /// `None` means that the slot has passed to another key, or that the clock gave no answer.
-    fn view<'a>(
+    fn observe<'a>(
         &self,
         cell: &impl Cell<'a>,
         clock: impl Fn() -> Option<Moment>,
-    ) -> Option<Self::View<'a>>;
-    fn fits(&self, view: &Self::View<'_>, cost: u64) -> bool;
-    /// Spends `cost`, whether or not it fits. False means that the view is stale, and nothing was
+    ) -> Option<Self::Observation<'a>>;
+    fn fits(&self, observed: &Self::Observation<'_>, cost: u64) -> bool;
+    /// Spends `cost`, whether or not it fits. False means that the observation is stale, and nothing was
     /// spent.
-    fn charge<'a>(&self, view: &Self::View<'a>, cost: u64, cell: &impl Cell<'a>) -> bool;
-    /// Runs in place of a charge. False means that the view is stale.
-    fn confirm<'a>(&self, _view: &Self::View<'a>, _cell: &impl Cell<'a>) -> bool {
+    fn charge<'a>(&self, observed: &Self::Observation<'a>, cost: u64, cell: &impl Cell<'a>)
+    -> bool;
+    /// Runs in place of a charge. False means that the observation is stale.
+    fn confirm<'a>(&self, _observed: &Self::Observation<'a>, _cell: &impl Cell<'a>) -> bool {
         true
     }
 
     /// Nanoseconds until a cost that does not fit would, or [`NEVER`].
-    fn wait(&self, view: &Self::View<'_>, cost: u64) -> u64;
+    fn wait(&self, observed: &Self::Observation<'_>, cost: u64) -> u64;
     /// The budget once `spent` is charged, or as it stands if that is zero.
-    fn balance(&self, view: &Self::View<'_>, spent: u64) -> Balance;
+    fn balance(&self, observed: &Self::Observation<'_>, spent: u64) -> Balance;
 
     /// Nanoseconds until the queue has room for a reservation of `cost`.
-    fn crowded(&self, _view: &Self::View<'_>, _cost: u64) -> u64 {
+    fn crowded(&self, _observed: &Self::Observation<'_>, _cost: u64) -> u64 {
         0
     }
 
@@ -229,7 +230,7 @@ pub(crate) trait Algorithm {
         false
     }
 
-    fn receipt(&self, view: &Self::View<'_>, cost: u64) -> Receipt;
+    fn receipt(&self, observed: &Self::Observation<'_>, cost: u64) -> Receipt;
 
     /// Gives back as much of `surplus`, out of the `cost` on the receipt, as keeps the promise.
     /// The clock's `dated` is no earlier than any turn that is booked.

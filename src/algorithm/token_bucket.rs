@@ -21,7 +21,7 @@ pub(crate) struct TokenBucket {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct View {
+pub(crate) struct Observation {
     at: Moment,
     line: Line,
     credit: u64,
@@ -40,78 +40,91 @@ impl TokenBucket {
     }
 
     #[inline(always)]
-    fn can_ever_fit(&self, view: &View, cost: u64) -> bool {
-        cost <= self.burst && !view.line.is_flat()
+    fn can_ever_fit(&self, observed: &Observation, cost: u64) -> bool {
+        cost <= self.burst && !observed.line.is_flat()
     }
 
     /// The credit at which the bucket is full once `cost` is spent.
     #[inline(always)]
-    fn full_after(&self, view: &View, cost: u64) -> u64 {
+    fn full_after(&self, observed: &Observation, cost: u64) -> u64 {
         // The later of the two, plus the cost. This shape leaves the fewest steps between the clock
         // and the swap, and no branch on whether the bucket is full.
-        let (full, cost) = (view.stored.credit, self.scale.credit(cost));
-        if view.credit > u64::MAX - cost {
+        let (full, cost) = (observed.stored.credit, self.scale.credit(cost));
+        if observed.credit > u64::MAX - cost {
             unlikely();
             return u64::MAX;
         }
-        select_unpredictable(full > view.credit, full.saturating_add(cost), view.credit + cost)
+        select_unpredictable(
+            full > observed.credit,
+            full.saturating_add(cost),
+            observed.credit + cost,
+        )
     }
 }
 
 impl Algorithm for TokenBucket {
-    type View<'a> = View;
+    type Observation<'a> = Observation;
 
     on_credit!();
 
     #[inline(always)]
-    fn view<'a>(&self, cell: &impl Cell<'a>, clock: impl Fn() -> Option<Moment>) -> Option<View> {
+    fn observe<'a>(
+        &self,
+        cell: &impl Cell<'a>,
+        clock: impl Fn() -> Option<Moment>,
+    ) -> Option<Observation> {
         let (state, at) = (cell.load()?, clock()?);
         let line = Line::new(at.tuning);
         let credit = line.credit(at.dated.max(at.now));
-        Some(View { at, line, credit, stored: self.scale.read(state, at, cell) })
+        Some(Observation { at, line, credit, stored: self.scale.read(state, at, cell) })
     }
 
     #[inline(always)]
-    fn fits(&self, view: &View, cost: u64) -> bool {
-        self.can_ever_fit(view, cost)
-            && view.stored.credit.saturating_sub(self.depth() - self.scale.credit(cost))
-                <= view.credit
+    fn fits(&self, observed: &Observation, cost: u64) -> bool {
+        self.can_ever_fit(observed, cost)
+            && observed.stored.credit.saturating_sub(self.depth() - self.scale.credit(cost))
+                <= observed.credit
     }
 
     #[inline(always)]
-    fn charge<'a>(&self, view: &View, cost: u64, cell: &impl Cell<'a>) -> bool {
-        let old = view.stored.state;
-        cell.replace(old, self.scale.write(self.full_after(view, cost), old, view.at))
+    fn charge<'a>(&self, observed: &Observation, cost: u64, cell: &impl Cell<'a>) -> bool {
+        let old = observed.stored.state;
+        cell.replace(old, self.scale.write(self.full_after(observed, cost), old, observed.at))
     }
 
     #[inline(always)]
-    fn confirm<'a>(&self, view: &View, cell: &impl Cell<'a>) -> bool {
-        self.scale.keep(view.stored, view.at, cell)
+    fn confirm<'a>(&self, observed: &Observation, cell: &impl Cell<'a>) -> bool {
+        self.scale.keep(observed.stored, observed.at, cell)
     }
 
     #[inline(always)]
-    fn wait(&self, view: &View, cost: u64) -> u64 {
-        if !self.can_ever_fit(view, cost) {
+    fn wait(&self, observed: &Observation, cost: u64) -> u64 {
+        if !self.can_ever_fit(observed, cost) {
             return NEVER;
         }
-        view.line.until(view.at.now, self.full_after(view, cost).saturating_sub(self.depth()))
+        observed
+            .line
+            .until(observed.at.now, self.full_after(observed, cost).saturating_sub(self.depth()))
     }
 
     #[inline(always)]
-    fn balance(&self, view: &View, spent: u64) -> Balance {
-        let full = self.full_after(view, spent);
-        let left =
-            if view.line.is_flat() { 0 } else { self.depth().saturating_sub(full - view.credit) };
+    fn balance(&self, observed: &Observation, spent: u64) -> Balance {
+        let full = self.full_after(observed, spent);
+        let left = if observed.line.is_flat() {
+            0
+        } else {
+            self.depth().saturating_sub(full - observed.credit)
+        };
         Balance {
             limit: self.burst,
             remaining: left / self.scale.token,
-            reset_after: view.line.until(view.at.now, full),
+            reset_after: observed.line.until(observed.at.now, full),
         }
     }
 
     #[inline(always)]
-    fn receipt(&self, view: &View, _: u64) -> Receipt {
-        [view.credit, 1]
+    fn receipt(&self, observed: &Observation, _: u64) -> Receipt {
+        [observed.credit, 1]
     }
 
     /// What has refilled since the admission is not given back: had the surplus never been taken,

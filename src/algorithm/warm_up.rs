@@ -42,7 +42,7 @@ pub(crate) struct WarmUp {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct View {
+pub(crate) struct Observation {
     turn: Turn,
     warmth: u64,
 }
@@ -87,8 +87,8 @@ impl WarmUp {
 
     /// When the next call may go, once `cost` is spent.
     #[inline(always)]
-    fn free_after(&self, view: &View, cost: u64) -> u64 {
-        view.turn.start.saturating_add(self.price(view.warmth, cost))
+    fn free_after(&self, observed: &Observation, cost: u64) -> u64 {
+        observed.turn.start.saturating_add(self.price(observed.warmth, cost))
     }
 
     /// Changes the second state to `cold_at`, if that is `wanted` in place of what it holds.
@@ -114,12 +114,16 @@ impl WarmUp {
 }
 
 impl Algorithm for WarmUp {
-    type View<'a> = View;
+    type Observation<'a> = Observation;
 
     on_credit!();
 
     #[inline(always)]
-    fn view<'a>(&self, cell: &impl Cell<'a>, clock: impl Fn() -> Option<Moment>) -> Option<View> {
+    fn observe<'a>(
+        &self,
+        cell: &impl Cell<'a>,
+        clock: impl Fn() -> Option<Moment>,
+    ) -> Option<Observation> {
         let (state, second, at) = (cell.load()?, cell.second(), clock()?);
         let stored = self.scale.read(state, at, cell);
         let free = stored.credit;
@@ -130,41 +134,41 @@ impl Algorithm for WarmUp {
         // Another number's turn that has passed reads as none, while its warmth lasts.
         let (since, cooled) = if free == 0 { (turn.start, 0) } else { (free, cooled) };
         let warmth = cold_at.saturating_sub(since).min(self.hot);
-        Some(View { turn, warmth: warmth.saturating_sub(cooled) })
+        Some(Observation { turn, warmth: warmth.saturating_sub(cooled) })
     }
 
     #[inline(always)]
-    fn fits(&self, view: &View, cost: u64) -> bool {
-        cost <= self.scale.most && view.turn.has_come()
+    fn fits(&self, observed: &Observation, cost: u64) -> bool {
+        cost <= self.scale.most && observed.turn.has_come()
     }
 
     #[inline(always)]
-    fn charge<'a>(&self, view: &View, cost: u64, cell: &impl Cell<'a>) -> bool {
-        let (Turn { stored, at, .. }, free) = (view.turn, self.free_after(view, cost));
+    fn charge<'a>(&self, observed: &Observation, cost: u64, cell: &impl Cell<'a>) -> bool {
+        let (Turn { stored, at, .. }, free) = (observed.turn, self.free_after(observed, cost));
         let new = self.scale.write(free, stored.state, at);
         let charged = cell.replace(stored.state, new);
         if charged {
-            let warmth = (view.warmth + self.gain(cost)).min(self.hot);
+            let warmth = (observed.warmth + self.gain(cost)).min(self.hot);
             self.set_cold_at(cell, at, free.saturating_add(warmth), Ordering::Greater);
         }
         charged
     }
 
     #[inline(always)]
-    fn confirm<'a>(&self, view: &View, cell: &impl Cell<'a>) -> bool {
-        self.scale.keep(view.turn.stored, view.turn.at, cell)
+    fn confirm<'a>(&self, observed: &Observation, cell: &impl Cell<'a>) -> bool {
+        self.scale.keep(observed.turn.stored, observed.turn.at, cell)
     }
 
-    fn wait(&self, view: &View, cost: u64) -> u64 {
-        if cost > self.scale.most { NEVER } else { view.turn.wait() }
+    fn wait(&self, observed: &Observation, cost: u64) -> u64 {
+        if cost > self.scale.most { NEVER } else { observed.turn.wait() }
     }
 
-    fn balance(&self, view: &View, spent: u64) -> Balance {
-        view.turn.balance(self.free_after(view, spent))
+    fn balance(&self, observed: &Observation, spent: u64) -> Balance {
+        observed.turn.balance(self.free_after(observed, spent))
     }
 
-    fn receipt(&self, view: &View, cost: u64) -> Receipt {
-        [self.free_after(view, cost), view.warmth]
+    fn receipt(&self, observed: &Observation, cost: u64) -> Receipt {
+        [self.free_after(observed, cost), observed.warmth]
     }
 
     /// Shortens the turn, unless a later one has been taken.

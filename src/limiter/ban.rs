@@ -158,7 +158,7 @@ impl Core {
         {
             return Err(error);
         }
-        self.store().record(Event::Banned);
+        self.store().count_event(Event::Banned);
         self.wake(Some(key.id));
         Ok(Some(bans.nanos))
     }

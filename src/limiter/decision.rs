@@ -67,12 +67,12 @@ impl Core {
     /// The decision for an answer of the fast path.
     #[inline(always)]
     pub(crate) fn quick_decision(self: &Arc<Self>, answer: Answer, is_peek: bool) -> Decision {
-        let Answer { key, reading, generation } = answer;
+        let Answer { key, reading, reset_stamp } = answer;
         let owner = self.as_owner();
         match u64::try_from(key.0) {
-            Ok(key) => Decision(Repr::Inline { reading, generation, key, owner, is_peek }),
+            Ok(key) => Decision(Repr::Inline { reading, reset_stamp, key, owner, is_peek }),
             Err(_) => {
-                let outcome = Outcome::single(reading, generation);
+                let outcome = Outcome::single(reading, reset_stamp);
                 Decision::from_parts([Part { owner, key, outcome }], is_peek, false)
             }
         }
@@ -88,7 +88,7 @@ impl Core {
         let (key, is_peek) = (charge.key.id, mode == Mode::Peek);
         match outcome.readings[..] {
             [reading] if !self.is_remote() && outcome.delay == 0 && !outcome.waived => self
-                .quick_decision(Answer { key, reading, generation: outcome.generation }, is_peek),
+                .quick_decision(Answer { key, reading, reset_stamp: outcome.reset_stamp }, is_peek),
             _ => {
                 let part = Part { owner: self.as_owner(), key, outcome };
                 Decision::from_parts([part], is_peek, charge.is_itemized)

@@ -27,8 +27,8 @@ const PIPELINED: usize = 256;
 pub(crate) struct Answer {
     pub(crate) key: KeyId,
     pub(crate) reading: Reading,
-    /// See [`Outcome::generation`](crate::types::outcome::Outcome::generation).
-    pub(crate) generation: u64,
+    /// See [`Outcome::reset_stamp`](crate::types::outcome::Outcome::reset_stamp).
+    pub(crate) reset_stamp: u64,
 }
 
 impl Core {
@@ -63,10 +63,10 @@ impl Core {
             #[inline(always)]
             |bytes| {
                 let key = local.digest(bytes);
-                let (reading, generation) = local.take(key, cost)?;
-                local.record(Event::Decided { allowed: reading.wait == 0 });
+                let (reading, reset_stamp) = local.take(key, cost)?;
+                local.count_event(Event::Decided { allowed: reading.wait == 0 });
                 self.note_if_refused(reading.wait == 0, bytes);
-                Some(Answer { key, reading, generation })
+                Some(Answer { key, reading, reset_stamp })
             },
         )
     }
@@ -76,9 +76,9 @@ impl Core {
     #[inline(always)]
     pub(super) fn take_quickly(&self, key: KeyId, cost: &impl Cost) -> Option<Answer> {
         let (local, cost) = self.fast_path(cost)?;
-        let (reading, generation) = local.take(key, cost).filter(|(it, _)| it.wait == 0)?;
-        local.record(Event::Decided { allowed: true });
-        Some(Answer { key, reading, generation })
+        let (reading, reset_stamp) = local.take(key, cost).filter(|(it, _)| it.wait == 0)?;
+        local.count_event(Event::Decided { allowed: true });
+        Some(Answer { key, reading, reset_stamp })
     }
 
     #[inline(always)]

@@ -133,7 +133,7 @@ impl Core {
     #[inline]
     pub(crate) fn conclude(&self, charge: &Charge, outcome: Result<Outcome>) -> Result<Outcome> {
         if outcome.as_ref().is_ok_and(|outcome| outcome.wait() == 0) {
-            self.store().record(Event::Decided { allowed: true });
+            self.store().count_event(Event::Decided { allowed: true });
             return outcome;
         }
         super::run(self.is_remote(), self.conclude_async(charge, outcome))
@@ -147,7 +147,7 @@ impl Core {
     ) -> Result<Outcome> {
         match outcome {
             Ok(admission) if admission.wait() == 0 => {
-                self.store().record(Event::Decided { allowed: true });
+                self.store().count_event(Event::Decided { allowed: true });
                 Ok(admission)
             }
             Ok(mut refusal) => {
@@ -159,7 +159,7 @@ impl Core {
             }
             Err(error) => {
                 let outcome = self.conclude_peek(Err(error));
-                self.store().record(Event::Decided { allowed: outcome.is_ok() });
+                self.store().count_event(Event::Decided { allowed: outcome.is_ok() });
                 outcome
             }
         }
@@ -180,9 +180,9 @@ impl Core {
 
     fn conclude_refusal(&self, key: &NamedKey, refusal: Outcome) -> Outcome {
         let dry_run = self.is_dry_run();
-        self.store().record(Event::Decided { allowed: dry_run });
+        self.store().count_event(Event::Decided { allowed: dry_run });
         if dry_run {
-            self.store().record(Event::WouldRefuse);
+            self.store().count_event(Event::WouldRefuse);
         }
         if let Some(bytes) = &key.bytes {
             self.note_refused(bytes);

@@ -21,9 +21,9 @@ mod heavy_hitters;
 mod hold;
 pub(crate) mod hooks;
 mod owner;
+pub(crate) mod refund_guard;
 mod top_refused;
 pub(crate) mod transaction;
-pub(crate) mod unclaimed;
 mod wait_queue;
 pub(crate) mod waiter;
 

@@ -88,7 +88,12 @@ impl Reader {
     }
 
     pub(crate) fn finish(self) -> Traffic {
-        Traffic { requests: self.requests.finish(), clients: self.clients, span: self.span, peaks: Default::default() }
+        Traffic {
+            requests: self.requests.finish(),
+            clients: self.clients,
+            span: self.span,
+            peaks: Default::default(),
+        }
     }
 
     fn extend_partial_line(&mut self, bytes: &[u8]) {

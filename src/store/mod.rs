@@ -57,7 +57,7 @@ pub(crate) trait Store: Send + Sync {
         self.counts()
     }
 
-    fn record(&self, event: Event);
+    fn count_event(&self, event: Event);
 
     fn stats(&self) -> Result<Stats>;
 }

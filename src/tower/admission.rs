@@ -17,7 +17,7 @@ use crate::{
     limiter::{
         Core, Settlement,
         asynchronous::{TokioTimer, check, wait},
-        unclaimed::Unclaimed,
+        refund_guard::RefundGuard,
     },
     sys::{clock::nanos, task},
     types::outcome::{KeyId, Mode},
@@ -42,7 +42,7 @@ pub(super) struct Refused {
 /// A request that may go on. Dropping it gives back what it took.
 #[derive(Default)]
 pub(super) struct Admission {
-    decision: Option<Unclaimed>,
+    decision: Option<RefundGuard>,
     report: Report,
     guards: Vec<ConcurrencyGuard>,
     /// The budget that `obey_retry_after` pauses.
@@ -81,12 +81,12 @@ pub(super) async fn decide(layer: &RateLimitLayer, demand: Demand) -> Verdict {
         admission.to_pause = Some((first.quotas.core.clone(), first.charge.key.id));
     }
     let decision = match charge(&demand.rates, timeout).await {
-        Ok(decision) => Unclaimed::new(decision),
+        Ok(decision) => RefundGuard::new(decision),
         Err(error) => return Verdict::Failed(error),
     };
     let (report, headers) = describe(&demand.rates, &decision);
     if !decision.allowed() {
-        return Verdict::Refused(Refused { decision: decision.claim(), report, headers }.into());
+        return Verdict::Refused(Refused { decision: decision.keep(), report, headers }.into());
     }
     Verdict::Admitted(Admission { decision: Some(decision), report, ..admission })
 }
@@ -138,7 +138,7 @@ impl RateDemand {
 impl Admission {
     /// Call this as the request is passed on.
     pub(super) fn start(mut self, layer: &RateLimitLayer) -> InProgress {
-        let decision = self.decision.take().map(Unclaimed::claim);
+        let decision = self.decision.take().map(RefundGuard::keep);
         match decision {
             Some(decision) if layer.outgoing => {
                 InProgress { decision: None, hold: decision.hold().ok(), admission: self }
@@ -173,7 +173,7 @@ impl InProgress {
         let is_refused = response.extensions.get().is_some_and(|it: &InnerLayers| it.refused);
         match decision {
             Some(decision) if !is_refused => settlements(&decision).into_iter().for_each(apply),
-            Some(decision) if !layer.keep_charge => drop(Unclaimed::new(decision)),
+            Some(decision) if !layer.keep_charge => drop(RefundGuard::new(decision)),
             _ => {}
         }
         InnerLayers::add(report, response);

@@ -38,7 +38,7 @@ pub(crate) enum Repr {
     /// The plain answer of a local limiter that has one limit.
     Inline {
         reading: Reading,
-        generation: u64,
+        reset_stamp: u64,
         key: u64,
         owner: Owner,
         is_peek: bool,
@@ -148,8 +148,8 @@ impl Decision {
     /// Calls `read` with each limiter's share.
     pub(crate) fn with_parts<R>(&self, read: impl FnOnce(&[Part]) -> R) -> R {
         match &self.0 {
-            Repr::Inline { reading, generation, key, owner, .. } => {
-                let outcome = Outcome::single(*reading, *generation);
+            Repr::Inline { reading, reset_stamp, key, owner, .. } => {
+                let outcome = Outcome::single(*reading, *reset_stamp);
                 read(&[Part { owner: owner.clone(), key: KeyId((*key).into()), outcome }])
             }
             Repr::Boxed(detail) => read(&detail.parts),
@@ -159,8 +159,8 @@ impl Decision {
     /// The store's whole answer. For a transaction it is the first limiter's.
     pub(crate) fn outcome(&self) -> Cow<'_, Outcome> {
         match &self.0 {
-            Repr::Inline { reading, generation, .. } => {
-                Cow::Owned(Outcome::single(*reading, *generation))
+            Repr::Inline { reading, reset_stamp, .. } => {
+                Cow::Owned(Outcome::single(*reading, *reset_stamp))
             }
             Repr::Boxed(detail) => {
                 detail.parts.first().map_or_else(Cow::default, |it| Cow::Borrowed(&it.outcome))

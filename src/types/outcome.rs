@@ -82,7 +82,7 @@ pub(crate) struct Outcome {
     /// Nanoseconds until a booked turn.
     pub(crate) delay: u64,
     /// Tells the store, when the cost is settled, whether the key was reset meanwhile.
-    pub(crate) generation: u64,
+    pub(crate) reset_stamp: u64,
     /// Whether the shared store failed and `on_store_error` answered instead.
     pub(crate) degraded: bool,
     /// Whether the key or the whole limiter was paused.
@@ -99,8 +99,8 @@ pub(crate) struct Outcome {
 impl Outcome {
     /// The answer of a limiter that has one limit.
     #[inline]
-    pub(crate) fn single(reading: Reading, generation: u64) -> Self {
-        let mut outcome = Self { generation, ..Self::default() };
+    pub(crate) fn single(reading: Reading, reset_stamp: u64) -> Self {
+        let mut outcome = Self { reset_stamp, ..Self::default() };
         outcome.readings.push(reading);
         outcome
     }

@@ -146,7 +146,7 @@ fn no_garbage_in_blocks_or_tables_crashes_or_hangs_a_caller() {
 
 /// A stack asks again for as long as a peek admits what a charge refuses.
 #[test]
-fn a_stack_whose_overflow_cells_all_belong_to_others_still_answers() {
+fn a_stack_whose_overflow_slots_all_belong_to_others_still_answers() {
     isolated(|| {
         let stack = [TokenBucket::new("1/hour".parse().unwrap()); 2];
         let open = |name: u32| {

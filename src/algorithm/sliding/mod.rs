@@ -59,7 +59,7 @@ pub(crate) struct Sliding {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct View<'a> {
+pub(crate) struct Observation<'a> {
     state: State,
     /// The key's history, if it has any that has not expired.
     ring: Option<Ring<'a>>,
@@ -74,7 +74,7 @@ pub(crate) struct View<'a> {
     usage: Usage,
 }
 
-impl View<'_> {
+impl Observation<'_> {
     /// Whether none of the key's permits is held.
     #[inline(always)]
     pub(crate) fn is_unused(&self) -> bool {
@@ -138,8 +138,8 @@ fn microsecond(now: u64) -> u64 {
 }
 
 #[inline(always)]
-fn nanos_until(view: &View, expiry: u64) -> u64 {
-    if expiry >= END_OF_TIME { NEVER } else { to_nanos(expiry).saturating_sub(view.now) }
+fn nanos_until(observed: &Observation, expiry: u64) -> u64 {
+    if expiry >= END_OF_TIME { NEVER } else { to_nanos(expiry).saturating_sub(observed.now) }
 }
 
 impl Sliding {
@@ -173,9 +173,9 @@ impl Sliding {
 
     /// Whether a permit admitted now is in the sub-window of the newest one so far.
     #[inline(always)]
-    fn is_same_sub_window(&self, view: &View) -> bool {
-        view.expiry - view.newest
-            <= self.sub_window.remainder(view.expiry.saturating_sub(self.period))
+    fn is_same_sub_window(&self, observed: &Observation) -> bool {
+        observed.expiry - observed.newest
+            <= self.sub_window.remainder(observed.expiry.saturating_sub(self.period))
     }
 
     /// Whether a power cut could lose counts that are older than the latest pages.
@@ -203,21 +203,28 @@ impl Sliding {
 
     /// Charges a key that has no history, and gives it one if there is room.
     #[inline(never)]
-    fn start_history<'a>(&self, view: &View<'a>, cost: u64, cell: &impl Cell<'a>) -> bool {
-        let (used, permits) = (view.usage.used, view.usage.used + cost);
-        let snapshots = [Word::default(), Word::new(view.newest, used, 0)].into_iter();
-        let (head, needed) = (Word::new(view.expiry, permits, 0), if used == 0 { 0 } else { 2 });
-        match Ring::build(cell, view.now, needed, snapshots.take(needed.max(1)), head) {
+    fn start_history<'a>(
+        &self,
+        observed: &Observation<'a>,
+        cost: u64,
+        cell: &impl Cell<'a>,
+    ) -> bool {
+        let (used, permits) = (observed.usage.used, observed.usage.used + cost);
+        let snapshots = [Word::default(), Word::new(observed.newest, used, 0)].into_iter();
+        let (head, needed) =
+            (Word::new(observed.expiry, permits, 0), if used == 0 { 0 } else { 2 });
+        match Ring::build(cell, observed.now, needed, snapshots.take(needed.max(1)), head) {
             Some((ring, link)) => {
-                let linked = cell.replace(view.state, State::from_link(link));
+                let linked = cell.replace(observed.state, State::from_link(link));
                 if !linked {
                     ring.free();
                 }
                 linked
             }
-            None => {
-                cell.replace(view.state, State::from_count(Count { expiry: view.expiry, permits }))
-            }
+            None => cell.replace(
+                observed.state,
+                State::from_count(Count { expiry: observed.expiry, permits }),
+            ),
         }
     }
 
@@ -226,12 +233,12 @@ impl Sliding {
     #[inline(never)]
     fn roll_over<'a>(
         &self,
-        view: &View<'a>,
+        observed: &Observation<'a>,
         ring: Ring<'a>,
         cost: u64,
         cell: &impl Cell<'a>,
     ) -> bool {
-        let advance = |snapshots| ring.advance(view.base, view.expiry, cost, snapshots);
+        let advance = |snapshots| ring.advance(observed.base, observed.expiry, cost, snapshots);
         let last = ring.get(ring.length() - 1);
         // A ring that cannot grow spreads its entries over the whole period.
         let too_close = |earlier: Word, later: Word| {
@@ -239,39 +246,41 @@ impl Sliding {
             gap.saturating_mul(ring.capacity() as u64 - 2) < self.period
         };
         if between(last, ring.head) == 0
-            || cell.is_short_of_history(view.now) && too_close(last, ring.head)
+            || cell.is_short_of_history(observed.now) && too_close(last, ring.head)
         {
             return advance(0);
         }
-        if ring.length() - view.base + 1 < ring.capacity() {
+        if ring.length() - observed.base + 1 < ring.capacity() {
             return ring.write_snapshot() && advance(1);
         }
         // Oldest first, against the direction of a refund, so the copied totals never fall.
-        let snapshots = (view.base..ring.length()).map(|at| ring.get(at)).chain([ring.head]);
-        let head = Word::new(view.expiry, ring.head.total() + cost, 0);
-        let Some((larger, link)) = Ring::build(cell, view.now, ring.capacity(), snapshots, head)
+        let snapshots = (observed.base..ring.length()).map(|at| ring.get(at)).chain([ring.head]);
+        let head = Word::new(observed.expiry, ring.head.total() + cost, 0);
+        let Some((larger, link)) =
+            Ring::build(cell, observed.now, ring.capacity(), snapshots, head)
         else {
             if too_close(last, ring.head)
-                || !too_close(ring.get(view.base + 1), ring.get(view.base + 2))
+                || !too_close(ring.get(observed.base + 1), ring.get(observed.base + 2))
             {
                 return advance(0);
             }
-            return ring.drop_after(view.base)
+            return ring.drop_after(observed.base)
                 && ring.write_snapshot()
-                && ring.advance(view.base + 1, view.expiry, cost, 1);
+                && ring.advance(observed.base + 1, observed.expiry, cost, 1);
         };
         // A block that forwards must outlast every permit that is admitted through it.
         let is_durable = self.is_durable(cell);
-        let moved = Word::moved(link, view.expiry + if is_durable { 2 * WRITE_BACK } else { 0 });
+        let moved =
+            Word::moved(link, observed.expiry + if is_durable { 2 * WRITE_BACK } else { 0 });
         // This swap is the commit. It shows that the copy is whole, and ends the old block's use.
         if !ring.block.replace_head(ring.head, moved) {
             larger.free();
             return false;
         }
         if is_durable {
-            ring.keep_head(view.base, moved);
+            ring.keep_head(observed.base, moved);
         } else {
-            self.finish_move(cell, view.state, moved, microsecond(view.now));
+            self.finish_move(cell, observed.state, moved, microsecond(observed.now));
         }
         true
     }
@@ -280,9 +289,12 @@ impl Sliding {
     /// False means that the cell has changed.
     pub(crate) fn restore<'a>(&self, cell: &impl Cell<'a>, count: Count) -> bool {
         let admitted = to_nanos(count.expiry.saturating_sub(self.period));
-        self.view(cell, || Some(Moment::new(admitted, 0))).is_some_and(|view| {
+        self.observe(cell, || Some(Moment::new(admitted, 0))).is_some_and(|observed| {
             self.charge(
-                &View { expiry: count.expiry.min(END_OF_TIME).max(view.newest), ..view },
+                &Observation {
+                    expiry: count.expiry.min(END_OF_TIME).max(observed.newest),
+                    ..observed
+                },
                 count.permits,
                 cell,
             )
@@ -291,7 +303,7 @@ impl Sliding {
 }
 
 impl Algorithm for Sliding {
-    type View<'a> = View<'a>;
+    type Observation<'a> = Observation<'a>;
 
     #[inline(always)]
     fn declared(&self) -> Tuning {
@@ -307,11 +319,11 @@ impl Algorithm for Sliding {
     }
 
     #[inline(always)]
-    fn view<'a>(
+    fn observe<'a>(
         &self,
         cell: &impl Cell<'a>,
         clock: impl Fn() -> Option<Moment>,
-    ) -> Option<View<'a>> {
+    ) -> Option<Observation<'a>> {
         loop {
             let (Loaded { state, ring, moved }, Moment { now, tuning, .. }) =
                 (load(cell)?, clock()?);
@@ -335,60 +347,61 @@ impl Algorithm for Sliding {
             // Another core's clock may be a moment ahead of ours.
             let expiry = (seen + self.period).min(END_OF_TIME).max(newest);
             let usage = Usage { used, limit: tuning as u64 };
-            return Some(View { state, ring, base, now, newest, expiry, usage });
+            return Some(Observation { state, ring, base, now, newest, expiry, usage });
         }
     }
 
     #[inline(always)]
-    fn fits(&self, view: &View, cost: u64) -> bool {
-        view.usage.fits(cost)
+    fn fits(&self, observed: &Observation, cost: u64) -> bool {
+        observed.usage.fits(cost)
     }
 
     #[inline(always)]
-    fn charge<'a>(&self, view: &View<'a>, cost: u64, cell: &impl Cell<'a>) -> bool {
-        let (used, expiry) = (view.usage.used, view.expiry);
+    fn charge<'a>(&self, observed: &Observation<'a>, cost: u64, cell: &impl Cell<'a>) -> bool {
+        let (used, expiry) = (observed.usage.used, observed.expiry);
         let cost = cost.min(LARGEST_TOTAL - used);
-        match view.ring {
-            Some(ring) if self.is_same_sub_window(view) => ring.advance(view.base, expiry, cost, 0),
-            Some(ring) => self.roll_over(&{ *view }, ring, cost, &{ *cell }),
+        match observed.ring {
+            Some(ring) if self.is_same_sub_window(observed) => {
+                ring.advance(observed.base, expiry, cost, 0)
+            }
+            Some(ring) => self.roll_over(&{ *observed }, ring, cost, &{ *cell }),
             None if used == 0 && self.is_durable(cell) => {
-                self.start_history(&{ *view }, cost, &{ *cell })
+                self.start_history(&{ *observed }, cost, &{ *cell })
             }
-            None if used == 0 || self.is_same_sub_window(view) => {
-                cell.replace(view.state, State::from_count(Count { expiry, permits: used + cost }))
-            }
-            None => self.start_history(&{ *view }, cost, &{ *cell }),
+            None if used == 0 || self.is_same_sub_window(observed) => cell
+                .replace(observed.state, State::from_count(Count { expiry, permits: used + cost })),
+            None => self.start_history(&{ *observed }, cost, &{ *cell }),
         }
     }
 
     #[inline(always)]
-    fn confirm<'a>(&self, view: &View<'a>, cell: &impl Cell<'a>) -> bool {
-        match view.ring {
+    fn confirm<'a>(&self, observed: &Observation<'a>, cell: &impl Cell<'a>) -> bool {
+        match observed.ring {
             Some(ring) => ring.block.head_of(ring.generation) == ring.head,
             // A link that leads nowhere may be one that the slot no longer holds.
-            None => view.state.link().is_none() || cell.load() == Some(view.state),
+            None => observed.state.link().is_none() || cell.load() == Some(observed.state),
         }
     }
 
     #[inline(always)]
-    fn wait(&self, view: &View, cost: u64) -> u64 {
-        let Some(room) = view.usage.room_for(cost) else { return NEVER };
-        let entry = view.ring.and_then(|ring| {
-            let position = ring.first(view.base + 1, |entry| between(entry, ring.head) <= room);
+    fn wait(&self, observed: &Observation, cost: u64) -> u64 {
+        let Some(room) = observed.usage.room_for(cost) else { return NEVER };
+        let entry = observed.ring.and_then(|ring| {
+            let position = ring.first(observed.base + 1, |entry| between(entry, ring.head) <= room);
             (position < ring.length()).then(|| ring.get(position))
         });
-        nanos_until(view, entry.map_or(view.newest, Word::expiry)).max(1)
+        nanos_until(observed, entry.map_or(observed.newest, Word::expiry)).max(1)
     }
 
     #[inline(always)]
-    fn balance(&self, view: &View, spent: u64) -> Balance {
-        let expiry = if spent > 0 { view.expiry } else { view.newest };
-        view.usage.balance(spent, nanos_until(view, expiry))
+    fn balance(&self, observed: &Observation, spent: u64) -> Balance {
+        let expiry = if spent > 0 { observed.expiry } else { observed.newest };
+        observed.usage.balance(spent, nanos_until(observed, expiry))
     }
 
     #[inline(always)]
-    fn receipt(&self, view: &View, _: u64) -> Receipt {
-        [view.expiry, 0]
+    fn receipt(&self, observed: &Observation, _: u64) -> Receipt {
+        [observed.expiry, 0]
     }
 
     fn refund<'a>(

@@ -102,7 +102,7 @@ impl Transaction {
     /// `check` as a future. Dropping it spends nothing.
     #[cfg(any(feature = "python", feature = "tokio"))]
     pub(crate) async fn take(self) -> Result<Decision> {
-        super::unclaimed::refund_if_dropped(async move { self.decide(Mode::TAKE).await }).await
+        super::refund_guard::refund_if_dropped(async move { self.decide(Mode::TAKE).await }).await
     }
 
     pub(crate) fn is_remote(&self) -> bool {

@@ -140,7 +140,7 @@ pub(super) async fn refund((core, charge): Member<'_>, admission: &mut Outcome) 
 pub(crate) async fn conclude(members: &[Member<'_>], verdict: Result<Verdict>) -> Result<Verdict> {
     let count_refused = |core: &Core| {
         if !core.is_dry_run() {
-            core.store().record(Event::Decided { allowed: false });
+            core.store().count_event(Event::Decided { allowed: false });
         }
     };
     let Verdict { mut outcomes, refused_by } =

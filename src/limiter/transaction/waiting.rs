@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Decision, Result,
     limiter::{
-        unclaimed::Unclaimed,
+        refund_guard::RefundGuard,
         waiter::{Timer, Waiter},
     },
     sys::task,
@@ -33,7 +33,7 @@ struct Turn {
 }
 
 enum Next {
-    Done(Unclaimed),
+    Done(RefundGuard),
     /// The place of the member to queue at.
     Queue(usize),
 }
@@ -52,7 +52,7 @@ impl Transaction {
             let next =
                 if this.is_remote() { task::detach_on_drop(attempt).await } else { attempt.await };
             let at = match next? {
-                Next::Done(decision) => return Ok(decision.claim()),
+                Next::Done(decision) => return Ok(decision.keep()),
                 Next::Queue(at) => at,
             };
             let (core, charge) = &this.members[at];
@@ -82,9 +82,9 @@ impl Transaction {
         }
         let verdict = protocol::conclude(&members, verdict).await?;
         if let Some(Turn { waited: nanos, .. }) = turn.filter(|_| !has_timed_out) {
-            members.iter().for_each(|(core, _)| core.store().record(Event::Waited { nanos }));
+            members.iter().for_each(|(core, _)| core.store().count_event(Event::Waited { nanos }));
         }
-        Ok(Next::Done(Unclaimed::new(self.decision(verdict, Mode::TAKE)?)))
+        Ok(Next::Done(RefundGuard::new(self.decision(verdict, Mode::TAKE)?)))
     }
 
     /// The whole verdict, given one member's answer.

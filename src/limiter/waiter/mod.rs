@@ -20,7 +20,7 @@ use self::turns::Turn;
 pub(super) use self::turns::Turns;
 use super::{
     Charge, Core,
-    unclaimed::Unclaimed,
+    refund_guard::RefundGuard,
     wait_queue::{Behind, Entry, WaitQueues},
 };
 use crate::{
@@ -59,7 +59,7 @@ enum Early {
     NotAsked,
     Refused,
     /// It counts once all those ahead have gone. If one of them has to wait, it is given back.
-    Admitted(Unclaimed),
+    Admitted(RefundGuard),
 }
 
 #[allow(clippy::large_enum_variant, reason = "a box would allocate for every admission")]
@@ -183,7 +183,7 @@ impl Waiter {
             outcome = core.conclude_async(charge, outcome).await;
             if self.due.is_some() && outcome.as_ref().is_ok_and(|outcome| outcome.wait() == 0) {
                 let nanos = core.clock.now().saturating_sub(self.started);
-                core.store().record(Event::Waited { nanos });
+                core.store().count_event(Event::Waited { nanos });
             }
         }
         Ok(core.decision(charge, outcome?, Mode::TAKE))
@@ -220,7 +220,7 @@ impl Waiter {
 
     async fn at_head(&mut self) -> Result<Step> {
         if let Early::Admitted(admission) = std::mem::replace(&mut self.early, Early::NotAsked) {
-            return Ok(self.admitted(admission.claim().outcome().into_owned()));
+            return Ok(self.admitted(admission.keep().outcome().into_owned()));
         }
         // With the fence in `WaitQueues::wake`, so that no refund or new rate goes unnoticed.
         fence(SeqCst);
@@ -336,17 +336,17 @@ impl Waiter {
 
     async fn ask(&self) -> Result<Outcome> {
         match self.core.is_remote() {
-            true => Ok(self.ask_remote().await?.claim().outcome().into_owned()),
+            true => Ok(self.ask_remote().await?.keep().outcome().into_owned()),
             false => self.core.ask(&self.charge, self.mode()),
         }
     }
 
     /// If this future is dropped while the request is on its way, an admission is given back.
-    async fn ask_remote(&self) -> Result<Unclaimed> {
+    async fn ask_remote(&self) -> Result<RefundGuard> {
         let (core, charge, mode) = (self.core.clone(), self.charge.clone(), self.mode());
         let ask = async move {
             let outcome = core.ask_async(&charge, mode).await?;
-            Ok(Unclaimed::new(core.decision(&charge, outcome, mode)))
+            Ok(RefundGuard::new(core.decision(&charge, outcome, mode)))
         };
         task::detach_on_drop(ask).await
     }

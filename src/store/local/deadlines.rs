@@ -110,7 +110,7 @@ impl Shared {
     /// Voids the refunds of one key's admissions so far, or of every key's.
     ///
     /// Each call makes a stamp that is higher than any before, and an admission notes the latest as
-    /// its generation. A stamp is also a time by which those refunds have lapsed anyway, so that
+    /// its reset stamp. A stamp is also a time by which those refunds have lapsed anyway, so that
     /// the table can forget it. With no room for a key's stamp, every key's refunds are voided.
     pub(super) fn void_refunds(&self, key: Option<u64>) {
         let last_turn = key.map_or(0, |key| self.deadline(key, Deadline::Booked)).max(self.now());
@@ -118,15 +118,15 @@ impl Shared {
             last_turn.saturating_add(2 * u64::from(self.refill_seconds) * SECOND).min(u64::MAX / 2);
         let next = |latest: u64| latest.wrapping_add(1).max(lapsed);
         let before =
-            self.record_to_write().generation.fetch_update(Relaxed, Relaxed, |it| Some(next(it)));
+            self.record_to_write().reset_stamp.fetch_update(Relaxed, Relaxed, |it| Some(next(it)));
         let stamp = next(before.unwrap_or_default());
         if key.is_none_or(|key| self.extend(key, Deadline::Reset, stamp).is_err()) {
             self.record().all_reset.fetch_max(stamp, Relaxed);
         }
     }
 
-    pub(super) fn was_reset_since(&self, key: u64, generation: u64) -> bool {
-        self.record().generation.load(Relaxed) != generation
-            && self.deadline(key, Deadline::Reset) > generation
+    pub(super) fn was_reset_since(&self, key: u64, reset_stamp: u64) -> bool {
+        self.record().reset_stamp.load(Relaxed) != reset_stamp
+            && self.deadline(key, Deadline::Reset) > reset_stamp
     }
 }

@@ -1,5 +1,5 @@
 //! The memory of the table: levels of buckets that are added as it grows and never move, and the
-//! overflow cells for when it cannot.
+//! overflow slots for when it cannot.
 //!
 //! An extent is written once, with `Release`, and read with `Acquire`, so its memory is backed
 //! before anyone touches it. The count of levels follows it in the same way.
@@ -34,7 +34,7 @@ struct Extent(u64);
 
 impl Extent {
     const NONE: Self = Self(0);
-    /// Stands for the root's own few overflow cells.
+    /// Stands for the root's own few overflow slots.
     const SPARE: Self = Self(1);
     const MOST_BUCKETS: u64 = (1 << 23) - 1;
 
@@ -152,27 +152,27 @@ impl Space {
         grown
     }
 
-    /// The overflow cells that a hash may share, if any key has ever needed them.
+    /// The overflow slots that a hash may share, if any key has ever needed them.
     #[inline]
     pub(super) fn overflow_bucket<'a>(&'a self, root: &'a Root, hash: u64) -> Option<&'a Bucket> {
         let extent = Some(Extent(root.overflow.load(Acquire))).filter(|it| *it != Extent::NONE)?;
         let buckets = if extent == Extent::SPARE { &[] } else { self.buckets(extent) };
-        Some(buckets.get(scatter(hash, MOST_LEVELS, buckets.len())).unwrap_or(&root.spare_cells))
+        Some(buckets.get(scatter(hash, MOST_LEVELS, buckets.len())).unwrap_or(&root.spare_slots))
     }
 
-    /// Whether any key has needed the overflow cells. `Relaxed`: it only decides what is counted.
+    /// Whether any key has needed the overflow slots. `Relaxed`: it only decides what is counted.
     pub(super) fn has_overflowed(&self) -> bool {
         self.root().is_some_and(|root| root.overflow.load(Relaxed) != 0)
     }
 
-    /// Every overflow cell.
-    pub(super) fn overflow_cells<'a>(&'a self, root: &'a Root) -> impl Iterator<Item = &'a Slot> {
+    /// Every overflow slot.
+    pub(super) fn overflow_slots<'a>(&'a self, root: &'a Root) -> impl Iterator<Item = &'a Slot> {
         let extent = Some(Extent(root.overflow.load(Acquire))).filter(|it| it.offset() > 0);
         let buckets = extent.into_iter().flat_map(|extent| self.buckets(extent));
-        buckets.chain([&root.spare_cells]).flat_map(|bucket| &bucket.0)
+        buckets.chain([&root.spare_slots]).flat_map(|bucket| &bucket.0)
     }
 
-    /// Sets the overflow cells up. They never change afterwards, or what they hold would be lost.
+    /// Sets the overflow slots up. They never change afterwards, or what they hold would be lost.
     pub(super) fn start_overflow(&self, root: &Root) {
         if root.overflow.load(Acquire) == 0 {
             let buckets = self.allowance(root, Use::Overflow, true).0 / UNIT;

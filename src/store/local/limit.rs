@@ -44,7 +44,7 @@ impl Limit {
         key ^ self.salt ^ shared.record().reset_salt()
     }
 
-    /// What its overflow cells go by. The top three bits name its slot in each bucket of them.
+    /// What its overflow slots go by. The top three bits name its slot in each bucket of them.
     pub(super) fn overflow_hash(&self) -> u64 {
         self.salt << 3 >> 3 | u64::from(self.overflow_slot) << 61
     }
@@ -153,12 +153,12 @@ impl Local {
     }
 
     /// Gives back part of an admission, unless the key has been reset since.
-    pub(super) fn refund(&self, limit: &Limit, key: u64, refund: Refund, generation: u64) {
+    pub(super) fn refund(&self, limit: &Limit, key: u64, refund: Refund, reset_stamp: u64) {
         let (Refund { receipt, cost, surplus }, shared) = (refund, &*self.shared);
         let cell = (receipt != [0; 2] && receipt != OVERFLOWED).then(|| limit.find(shared, key));
         let Some(cell) = cell.flatten() else { return };
         // The stamp is read after the state, so a state from after a reset shows that reset.
-        let cell = Filtered { cell, test: |_| !shared.was_reset_since(key, generation) };
+        let cell = Filtered { cell, test: |_| !shared.was_reset_since(key, reset_stamp) };
         with_algorithm!(&limit.algorithm, algorithm => {
             algorithm.refund(&cell, receipt, cost, surplus, || {
                 let at = limit.moment(shared, algorithm.declared());
@@ -167,7 +167,7 @@ impl Local {
         });
     }
 
-    /// Forgets what a key has spent. One with no slot is left alone, since its overflow cell holds
+    /// Forgets what a key has spent. One with no slot is left alone, since its overflow slot holds
     /// other keys' use too.
     pub(super) fn reset_key(&self, key: u64) {
         for limit in &self.limits {

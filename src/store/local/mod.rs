@@ -343,7 +343,7 @@ impl Store for Local {
                     cost: reading.cost,
                     surplus: reading.cost - cost,
                 };
-                self.refund(limit, key, refund, admission.generation);
+                self.refund(limit, key, refund, admission.reset_stamp);
             }
         }
         Ok(())
@@ -380,7 +380,7 @@ impl Store for Local {
     }
 
     #[inline(always)]
-    fn record(&self, event: Event) {
+    fn count_event(&self, event: Event) {
         self.shared.count(event);
     }
 

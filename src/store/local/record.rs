@@ -45,13 +45,13 @@ pub(super) struct Record {
     /// Mixed into the hash of every budget and pause. Changing it resets them all.
     reset_salt: AtomicU64,
     /// The stamp of the latest reset of any kind.
-    pub(super) generation: AtomicU64,
+    pub(super) reset_stamp: AtomicU64,
     /// The stamp of the latest reset of every key.
     pub(super) all_reset: AtomicU64,
     /// The latest turn that was booked for a key that had no room to note it.
     pub(super) any_booked: AtomicU64,
-    /// Until which second the present count runs, and how many slots of the reserve it has taken.
-    reserve_taken: process::AtomicU64,
+    /// Until which second the present count runs, and how many slots of the headroom it has taken.
+    headroom_taken: process::AtomicU64,
     /// The hash of the name that it was made under.
     identity: process::AtomicU64,
     /// [`FROM_FORMAT_1`], or the hash of the name that has taken it over.
@@ -309,9 +309,9 @@ impl Shared {
         self.attached(word)
     }
 
-    /// Counts `slots` of the table's reserve against this limiter, unless it has had `most` in
+    /// Counts `slots` of the table's headroom against this limiter, unless it has had `most` in
     /// the time that its states take to expire. `Relaxed`: the count guards no data.
-    pub(super) fn take_from_reserve(&self, slots: u64, most: u64, now: u64) -> bool {
+    pub(super) fn take_headroom(&self, slots: u64, most: u64, now: u64) -> bool {
         let second = |nanos: u64| nanos.div_ceil(SECOND).min(u32::MAX.into());
         let take = |word: u64| match (word >> 32, word & u64::from(u32::MAX)) {
             (until, _) if now / SECOND >= until => Some(
@@ -320,6 +320,6 @@ impl Shared {
             ),
             (_, taken) => (taken < most).then_some(word + slots),
         };
-        self.record_to_write().reserve_taken.fetch_update(Relaxed, Relaxed, take).is_ok()
+        self.record_to_write().headroom_taken.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 }

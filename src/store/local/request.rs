@@ -9,7 +9,7 @@ use crate::{
     },
 };
 
-/// The receipt of a decision on an overflow cell, from which nothing can be given back.
+/// The receipt of a decision on an overflow slot, from which nothing can be given back.
 pub(super) const OVERFLOWED: Receipt = [0, u64::MAX];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Date {
 
 /// How much a caller wants to know. `allow` pays for no detail, by asking for a `bool`.
 pub(super) trait Report {
-    fn new<A: Algorithm>(of: &A, view: &A::View<'_>, verdict: Verdict) -> Self;
+    fn new<A: Algorithm>(of: &A, observed: &A::Observation<'_>, verdict: Verdict) -> Self;
 
     fn fits(&self) -> bool;
 
@@ -52,7 +52,7 @@ pub(super) trait Report {
         [0; 2]
     }
 
-    /// Notes that the answer came from an overflow cell.
+    /// Notes that the answer came from an overflow slot.
     fn overflowed(&mut self) {}
 
     /// Turns the answer into a refusal, because the store has nowhere to count the key.
@@ -77,7 +77,7 @@ impl Verdict {
 
 impl Report for bool {
     #[inline(always)]
-    fn new<A: Algorithm>(_: &A, _: &A::View<'_>, verdict: Verdict) -> Self {
+    fn new<A: Algorithm>(_: &A, _: &A::Observation<'_>, verdict: Verdict) -> Self {
         verdict.fits
     }
 
@@ -94,8 +94,10 @@ impl Report for bool {
 /// Just enough to undo an admission.
 impl Report for Option<Receipt> {
     #[inline(always)]
-    fn new<A: Algorithm>(of: &A, view: &A::View<'_>, verdict: Verdict) -> Self {
-        verdict.fits.then(|| if verdict.charges { of.receipt(view, verdict.cost) } else { [0; 2] })
+    fn new<A: Algorithm>(of: &A, observed: &A::Observation<'_>, verdict: Verdict) -> Self {
+        verdict
+            .fits
+            .then(|| if verdict.charges { of.receipt(observed, verdict.cost) } else { [0; 2] })
     }
 
     fn fits(&self) -> bool {
@@ -117,16 +119,16 @@ impl Report for Option<Receipt> {
 
 impl Report for Reading {
     #[inline(always)]
-    fn new<A: Algorithm>(of: &A, view: &A::View<'_>, verdict: Verdict) -> Self {
+    fn new<A: Algorithm>(of: &A, observed: &A::Observation<'_>, verdict: Verdict) -> Self {
         let Verdict { cost, fits, charges, .. } = verdict;
-        let balance = of.balance(view, if charges { cost } else { 0 });
+        let balance = of.balance(observed, if charges { cost } else { 0 });
         Self {
             cost,
-            wait: if fits { 0 } else { of.wait(view, cost) },
+            wait: if fits { 0 } else { of.wait(observed, cost) },
             limit: balance.limit,
             remaining: balance.remaining,
             reset_after: balance.reset_after,
-            receipt: if charges { of.receipt(view, cost) } else { [0; 2] },
+            receipt: if charges { of.receipt(observed, cost) } else { [0; 2] },
         }
     }
 
@@ -159,9 +161,9 @@ pub(super) struct Quote {
 }
 
 impl Report for Quote {
-    fn new<A: Algorithm>(of: &A, view: &A::View<'_>, verdict: Verdict) -> Self {
-        let crowded = if verdict.fits { 0 } else { of.crowded(view, verdict.cost) };
-        Self { reading: Reading::new(of, view, verdict), now: verdict.now, crowded }
+    fn new<A: Algorithm>(of: &A, observed: &A::Observation<'_>, verdict: Verdict) -> Self {
+        let crowded = if verdict.fits { 0 } else { of.crowded(observed, verdict.cost) };
+        Self { reading: Reading::new(of, observed, verdict), now: verdict.now, crowded }
     }
 
     fn fits(&self) -> bool {
@@ -186,7 +188,7 @@ pub(super) enum Retry {
     /// The state changed under it.
     LostRace,
     /// The slot is not the key's, or the clock gave no answer.
-    NoView,
+    Unobserved,
 }
 
 /// Loads the state, reads the clock, decides, and swaps in the charge if there is one.
@@ -199,16 +201,19 @@ pub(super) fn attempt<'a, A: Algorithm, R: Report>(
     clock: impl Fn() -> Option<Moment>,
 ) -> Result<Done<R>, Retry> {
     let now = std::cell::Cell::new(0);
-    let view = algorithm.view(
+    let observed = algorithm.observe(
         cell,
         #[inline(always)]
         || clock().inspect(|at| now.set(at.now)),
     );
-    let view = view.ok_or(Retry::NoView)?;
-    let fits = action == Action::Force || cost == 0 || algorithm.fits(&view, cost);
+    let observed = observed.ok_or(Retry::Unobserved)?;
+    let fits = action == Action::Force || cost == 0 || algorithm.fits(&observed, cost);
     let charges = fits && action != Action::Peek && cost > 0;
-    let result = R::new(algorithm, &view, Verdict { now: now.get(), cost, fits, charges });
-    let held =
-        if charges { algorithm.charge(&view, cost, cell) } else { algorithm.confirm(&view, cell) };
+    let result = R::new(algorithm, &observed, Verdict { now: now.get(), cost, fits, charges });
+    let held = if charges {
+        algorithm.charge(&observed, cost, cell)
+    } else {
+        algorithm.confirm(&observed, cell)
+    };
     held.then_some(Done { result, wrote: charges }).ok_or(Retry::LostRace)
 }

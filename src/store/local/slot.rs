@@ -87,7 +87,7 @@ pub(super) struct Pending {
     pub(super) seen: Entry,
     /// The state that the key starts from.
     pub(super) state: State,
-    /// Whether it is an overflow cell, which all the keys of a limit share.
+    /// Whether it is an overflow slot, which all the keys of a limit share.
     pub(super) is_overflow: bool,
 }
 
@@ -136,7 +136,7 @@ impl<'a> SlotRef<'a> {
         }
     }
 
-    /// An overflow cell has no history, and no second state: one key's traffic must not warm another.
+    /// An overflow slot has no history, and no second state: one key's traffic must not warm another.
     fn is_one_keys(&self) -> bool {
         !self.pending.is_some_and(|pending| pending.is_overflow)
     }

@@ -35,14 +35,14 @@ pub(super) struct Root {
     /// For history and for pinned blocks, where the search of each size's list goes on.
     pub(super) cursors: [[AtomicU64; CLASSES]; 2],
     pub(super) tickets: AtomicU64,
-    /// How many keys have taken a slot of the reserve so that the table need not grow yet.
+    /// How many keys have taken a slot of the headroom so that the table need not grow yet.
     pub(super) borrowed: process::AtomicU64,
     /// Keeps the next word, which every call reads, off the cache line that insertions write.
     _padding: [process::AtomicU64; 6],
     /// The level that most keys are on. `Relaxed`: any level is a correct place to look first.
     pub(super) fullest_level: process::AtomicU64,
-    /// The overflow cells of a store that had no room for more.
-    pub(super) spare_cells: Bucket,
+    /// The overflow slots of a store that had no room for more.
+    pub(super) spare_slots: Bucket,
 }
 
 // SAFETY: atomic integers and padding.

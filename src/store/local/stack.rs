@@ -34,7 +34,7 @@ impl Local {
 
     /// The first limit needs no asking: if it refuses, nothing was charged.
     fn allow_stacked(&self, key: u64, cost: u64) -> bool {
-        let generation = self.shared.record().generation.load(Relaxed);
+        let reset_stamp = self.shared.record().reset_stamp.load(Relaxed);
         let receipts = &mut SmallVec::<[Option<Receipt>; TALLEST_STACK]>::new();
         let fits = |limit| {
             let fits: bool = self.ask(limit, key, cost, Action::Peek, Date::NOW);
@@ -44,14 +44,16 @@ impl Local {
             fits
         };
         self.limits.iter().skip(1).all(fits)
-            && self.charge_all(key, &[cost; TALLEST_STACK], generation, Date::NOW, receipts).is_ok()
+            && self
+                .charge_all(key, &[cost; TALLEST_STACK], reset_stamp, Date::NOW, receipts)
+                .is_ok()
     }
 
     #[inline]
     pub(super) fn decide_stack(&self, key: u64, costs: &[u64], mode: Mode) -> Outcome {
         // Read before charging, so that a reset at any later time voids the refund.
-        let generation = self.shared.record().generation.load(Relaxed);
-        let mut outcome = Outcome { generation, ..Outcome::default() };
+        let reset_stamp = self.shared.record().reset_stamp.load(Relaxed);
+        let mut outcome = Outcome { reset_stamp, ..Outcome::default() };
         match (mode, &*self.limits) {
             (Mode::Take { lateness }, [limit]) if self.shared.paused_until(key).is_none() => {
                 let date = Date::Ago(lateness);
@@ -111,7 +113,7 @@ impl Local {
                 _ => return self.report_if_overflowed(&outcome.readings),
             };
             let mut charged = PerLimit::<Reading>::new();
-            match self.charge_all(key, costs, outcome.generation, date, &mut charged) {
+            match self.charge_all(key, costs, outcome.reset_stamp, date, &mut charged) {
                 Ok(()) => {
                     (outcome.readings, outcome.delay) = (charged, ready.saturating_sub(now));
                     return;
@@ -132,7 +134,7 @@ impl Local {
         &self,
         key: u64,
         costs: &[u64],
-        generation: u64,
+        reset_stamp: u64,
         date: Date,
         reports: &mut SmallVec<Reports>,
     ) -> Result<(), Reports::Item> {
@@ -141,7 +143,7 @@ impl Local {
             if !report.fits() {
                 for ((limit, report), &cost) in self.limits.iter().zip(&*reports).zip(costs) {
                     let refund = Refund { receipt: report.receipt(), cost, surplus: cost };
-                    self.refund(limit, key, refund, generation);
+                    self.refund(limit, key, refund, reset_stamp);
                 }
                 return Err(report);
             }

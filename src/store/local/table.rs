@@ -1,5 +1,5 @@
 //! The table that all of a store's limits share: finding a key's slot, giving a new key one, and
-//! sharing overflow cells when there is none to give. A key is never live in two slots, and keeps
+//! sharing overflow slots when there is none to give. A key is never live in two slots, and keeps
 //! its slot until its state has expired.
 //!
 //! Inserting and overflowing each write, fence, and then look for the other's write. The `SeqCst`
@@ -25,7 +25,7 @@ use crate::{
     types::rate::SECOND,
 };
 
-/// The slots of a bucket that any key may take. The rest are the *reserve*, which is kept for when
+/// The slots of a bucket that any key may take. The rest are *headroom*, which is kept for when
 /// the table cannot grow, and of which each limiter gets a small part. So a limiter that is flooded
 /// with keys leaves room for the others.
 const OPEN: usize = if MODEL { WIDTH } else { WIDTH - 1 };
@@ -37,7 +37,7 @@ const RECENT: u64 = if MODEL { 0 } else { SECOND };
 pub(super) enum Access {
     Read,
     Write,
-    /// Write, from the reserve if need be, whatever the limiter has had of it.
+    /// Write, from the headroom if need be, whatever the limiter has had of it.
     WriteRecord,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Done<R> {
 /// The result of [`Shared::run`].
 pub(super) struct Ran<R> {
     pub(super) result: R,
-    /// Whether it came from an overflow cell, and so from other keys' use too.
+    /// Whether it came from an overflow slot, and so from other keys' use too.
     pub(super) overflowed: bool,
 }
 
@@ -158,7 +158,7 @@ impl Shared {
     /// Runs `attempt` on a key's slot, which it is given if it has none and `attempt` writes. An
     /// attempt that gives `None` has written nothing, and is made again.
     ///
-    /// `limit` is the hash of the key's limit, if its keys may share overflow cells. `missed` says
+    /// `limit` is the hash of the key's limit, if its keys may share overflow slots. `missed` says
     /// that the key was not there a moment ago, which saves looking.
     #[inline(never)]
     pub(super) fn run<R>(
@@ -216,21 +216,21 @@ impl Shared {
         attempt: &impl Fn(&SlotRef) -> Option<Done<R>>,
     ) -> Result<Option<Ran<R>>, Full> {
         let (count, now) = (root.level_count(), self.now());
-        // A limiter may take an eighth of the reserve for keys, and another for pauses.
+        // A limiter may take an eighth of the headroom for keys, and another for pauses.
         let part = || root.buckets(count) / if limit.is_some() { 8 } else { 4 };
         let open = (home(hash)..OPEN).chain(0..home(hash));
         let usual = self.vacancy(root, count, hash, open, now);
-        let reserve = match usual {
+        let headroom = match usual {
             Vacancy::None => self.vacancy(root, count, hash, OPEN..WIDTH, now),
             _ => Vacancy::None,
         };
-        // The first level's reserve is small, and is kept for pauses.
+        // The first level's headroom is small, and is kept for pauses.
         let is_lent = |seen: Seen| {
             let first = self.space.bucket(root, 0, hash);
             !first.is_some_and(|it| std::ptr::eq(seen.slot, &it.0[WIDTH - 1]))
                 && may_borrow(root, count)
         };
-        let seen = match (usual, reserve) {
+        let seen = match (usual, headroom) {
             (Vacancy::Taken, _) | (_, Vacancy::Taken) => return Ok(None),
             (Vacancy::Free(seen), _) => seen,
             // The first unlucky keys come long before the table is full.
@@ -238,7 +238,7 @@ impl Shared {
             _ if self.space.grow(root, count, now) => return Ok(None),
             (Vacancy::Recent(seen), _) => seen,
             (_, Vacancy::Free(seen) | Vacancy::Recent(seen))
-                if access == Access::WriteRecord || self.take_from_reserve(1, part(), now) =>
+                if access == Access::WriteRecord || self.take_headroom(1, part(), now) =>
             {
                 seen
             }
@@ -257,9 +257,9 @@ impl Shared {
         fence_after_swap();
         self.note_insertion(hash);
         // Ordinary slots count an eighth each, so a limiter that has filled the table gets none of the
-        // reserve for keys. Counting one key in 64 is close enough.
+        // headroom for keys. Counting one key in 64 is close enough.
         if !MODEL && limit.is_some() && (hash >> 52).is_multiple_of(64) {
-            self.take_from_reserve(8, part(), now);
+            self.take_headroom(8, part(), now);
         }
         Ok(self.finish(root, hash, limit, claim, attempt))
     }
@@ -373,34 +373,34 @@ impl Shared {
         (done.wrote || claim.vacate()).then_some(Ran { result: done.result, overflowed })
     }
 
-    /// The overflow cell that a key shares. Each limit uses one slot of every overflow bucket,
+    /// The overflow slot that a key shares. Each limit uses one slot of every overflow bucket,
     /// or all of them if it is alone.
-    fn overflow_cell<'a>(&'a self, root: &'a Root, hash: u64, limit: u64) -> Option<Seen<'a>> {
+    fn overflow_slot<'a>(&'a self, root: &'a Root, hash: u64, limit: u64) -> Option<Seen<'a>> {
         let choice = if self.space.has_one_limit && !MODEL { hash >> 44 } else { limit >> 61 };
         let slot = &self.space.overflow_bucket(root, hash)?.0[choice as usize % WIDTH];
         Some(Seen { slot, entry: slot.load() })
     }
 
-    /// Empties a limit's overflow cells.
+    /// Empties a limit's overflow slots.
     pub(super) fn reset_overflow(&self, limit: u64) {
-        for slot in self.space.root().into_iter().flat_map(|root| self.space.overflow_cells(root)) {
+        for slot in self.space.root().into_iter().flat_map(|root| self.space.overflow_slots(root)) {
             SlotRef::new(self, slot, limit).update(|_| Some(State::EMPTY));
         }
     }
 
-    /// What a key with no slot starts from: the state of its overflow cell, so that leaving
+    /// What a key with no slot starts from: the state of its overflow slot, so that leaving
     /// overflow is no fresh burst.
     #[inline]
     fn inherited(&self, root: &Root, hash: u64, limit: Option<u64>) -> State {
         let cell = limit.and_then(|limit| {
-            self.overflow_cell(root, hash, limit)
+            self.overflow_slot(root, hash, limit)
                 .filter(|it| it.entry.fingerprint == Fingerprint::of(limit))
         });
         cell.map_or(State::EMPTY, |cell| plain(cell.entry.state))
     }
 
-    /// Runs an attempt on the key's overflow cell, unless another limit is using that. `None` means
-    /// start again: the cell has changed, or the key has a slot after all, which may not know of
+    /// Runs an attempt on the key's overflow slot, unless another limit is using that. `None` means
+    /// start again: that slot has changed, or the key has a slot after all, which may not know of
     /// this write.
     fn overflow<R>(
         &self,
@@ -411,7 +411,7 @@ impl Shared {
         attempt: &impl Fn(&SlotRef) -> Option<Done<R>>,
     ) -> Result<Option<Ran<R>>, Full> {
         self.space.start_overflow(root);
-        let Seen { slot, entry } = self.overflow_cell(root, hash, limit).ok_or(Full)?;
+        let Seen { slot, entry } = self.overflow_slot(root, hash, limit).ok_or(Full)?;
         let state = match plain(entry.state) {
             state if entry.fingerprint == Fingerprint::of(limit) => state,
             state if self.expiry(root, state, now) <= now => State::EMPTY,
@@ -429,7 +429,7 @@ impl Shared {
     }
 }
 
-/// Whether a key may take a slot of the reserve in place of growing the table. In all, keys take a
+/// Whether a key may take a slot of the headroom in place of growing the table. In all, keys take a
 /// thirty-second of it this way. `Relaxed`: the count guards no data.
 fn may_borrow(root: &Root, levels: usize) -> bool {
     let next = |borrowed| (borrowed < root.buckets(levels) / 32).then_some(borrowed + 1);
@@ -441,7 +441,7 @@ fn split_grace(word: u64) -> (u64, u64) {
     (word >> 32, word & u64::from(u32::MAX))
 }
 
-/// Only corruption can put a link or a claim in an overflow cell.
+/// Only corruption can put a link or a claim in an overflow slot.
 fn plain(state: State) -> State {
     if matches!(state.kind(), Kind::Link | Kind::Claim) { State::EMPTY } else { state }
 }

@@ -10,7 +10,7 @@ use crate::types::stats::Event;
 pub(super) struct Counts([AtomicU64; 8]);
 
 impl Counts {
-    pub(super) fn record(&self, event: Event) {
+    pub(super) fn count_event(&self, event: Event) {
         let [allowed, refused, waited, wait_micros, overflowed, degraded, would_refuse, bans] =
             &self.0;
         let counter = match event {

@@ -117,7 +117,7 @@ fn decide_without_redis(
     let (mut parts, mut tolerated) = (PerLimiter::new(), Ok(()));
     for ((budgets, request), precheck) in requests.iter().zip(prechecks) {
         if request.mode != Mode::Peek {
-            budgets.limiter.record(Event::Degraded);
+            budgets.limiter.count_event(Event::Degraded);
         }
         tolerated = tolerated.and(budgets.limiter.tolerate(failure));
         let precheck = precheck.map(|(host, it)| (host, host.recheck(it, *request)));

@@ -260,8 +260,8 @@ impl RedisLimiter {
         control
     }
 
-    pub(super) fn record(self: &Arc<Self>, event: Event) {
-        self.process().counts.record(event);
+    pub(super) fn count_event(self: &Arc<Self>, event: Event) {
+        self.process().counts.count_event(event);
         self.schedule();
     }
 

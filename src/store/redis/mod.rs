@@ -273,8 +273,8 @@ impl Store for Redis {
         Ok(self.0.limits.iter().map(|limit| limit.count(&control)).collect())
     }
 
-    fn record(&self, event: Event) {
-        self.limiter().record(event);
+    fn count_event(&self, event: Event) {
+        self.limiter().count_event(event);
     }
 
     fn stats(&self) -> Result<Stats> {

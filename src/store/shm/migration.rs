@@ -213,8 +213,8 @@ impl<'a> Layout<'a> {
     /// The live slots of a table whose slots have `stride` extra words.
     fn table(&mut self, stride: usize) -> Option<Vec<OldState<'a>>> {
         let head = self.take(PADDED, (PADDED + LEVELS + 2).next_multiple_of(PADDED))?;
-        let spare_cells = (1024 / (16 + stride * 8)).clamp(1, 16);
-        self.take(2, spare_cells * (2 + stride))?;
+        let spare_slots = (1024 / (16 + stride * 8)).clamp(1, 16);
+        self.take(2, spare_slots * (2 + stride))?;
         let mut states = Vec::new();
         for extent in head[PADDED..][..LEVELS].iter().take_while(|extent| **extent != 0) {
             let count = (extent % (1 << 28)) as usize;

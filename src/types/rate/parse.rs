@@ -64,7 +64,9 @@ fn rate(mut text: &str) -> Result<Rate, String> {
     let lower;
     let ((multiple, unit), period) = match text.strip_prefix('/') {
         // Programs write this form, perhaps for each call.
-        Some(period) if period.bytes().all(|it| it.is_ascii_lowercase()) && !period.ends_with("ly") => {
+        Some(period)
+            if period.bytes().all(|it| it.is_ascii_lowercase()) && !period.ends_with("ly") =>
+        {
             ((1, None), period)
         }
         _ => {

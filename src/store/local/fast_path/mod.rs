@@ -26,7 +26,7 @@ enum Fallback {
 }
 
 const LOST_RACE: Fallback = Fallback::Retry(Retry::LostRace);
-const NO_VIEW: Fallback = Fallback::Retry(Retry::NoView);
+const UNOBSERVED: Fallback = Fallback::Retry(Retry::Unobserved);
 
 impl Local {
     /// Decides and counts, with none of the detail of [`Store::decide`](crate::store::Store).
@@ -97,14 +97,14 @@ impl Local {
     }
 
     /// Decides, if there is one limit and no pause, and leaves the counting to the caller. Returns
-    /// the reading and its generation.
+    /// the reading and its reset stamp.
     #[inline(always)]
     pub(crate) fn take(&self, key: KeyId, cost: u64) -> Option<(Reading, u64)> {
         let record = self.shared.record();
         let ([limit], false) = (&*self.limits, record.may_be_paused()) else { return None };
-        let generation = record.generation.load(Relaxed);
+        let reset_stamp = record.reset_stamp.load(Relaxed);
         if let Some(reading) = self.attempt_credit(key, cost) {
-            return Some((reading, generation));
+            return Some((reading, reset_stamp));
         }
         let read = match &limit.algorithm {
             AnyAlgorithm::Sliding(it) => self.read_sliding(limit, it, digest_of(key), cost),
@@ -114,7 +114,7 @@ impl Local {
         let Reading { cost, wait, limit, remaining, reset_after, receipt: [first, second] } = read;
         Some((
             Reading { cost, wait, limit, remaining, reset_after, receipt: [first, second] },
-            generation,
+            reset_stamp,
         ))
     }
 

@@ -7,7 +7,7 @@ use super::{
         request::{Report, Verdict},
         slot::{Slot, SlotRef},
     },
-    Fallback, LOST_RACE, NO_VIEW,
+    Fallback, LOST_RACE, UNOBSERVED,
 };
 use crate::{
     algorithm::{
@@ -49,7 +49,13 @@ impl Local {
     }
 
     #[inline(never)]
-    pub(super) fn read_sliding(&self, limit: &Limit, sliding: &Sliding, key: u64, cost: u64) -> Reading {
+    pub(super) fn read_sliding(
+        &self,
+        limit: &Limit,
+        sliding: &Sliding,
+        key: u64,
+        cost: u64,
+    ) -> Reading {
         let (now, cell) = match self.start_sliding(limit, key, cost) {
             Ok(found) => found,
             Err(why) => return self.take_after(why, limit, sliding, key, cost),
@@ -82,7 +88,7 @@ impl Local {
         cell.prefetch_block();
         match self.time() {
             Some(now) if cost > 0 => Ok((now, cell)),
-            _ => Err(NO_VIEW),
+            _ => Err(UNOBSERVED),
         }
     }
 
@@ -114,26 +120,29 @@ impl Local {
         cost: u64,
         now: u64,
     ) -> Result<R, Fallback> {
-        let view = self.view_at(sliding, cell, now).ok_or(NO_VIEW)?;
-        let fits = sliding.fits(&view, cost);
-        let report = R::new(sliding, &view, Verdict::taken(cost, fits));
-        let held =
-            if fits { sliding.charge(&view, cost, cell) } else { sliding.confirm(&view, cell) };
+        let observed = self.observe_at(sliding, cell, now).ok_or(UNOBSERVED)?;
+        let fits = sliding.fits(&observed, cost);
+        let report = R::new(sliding, &observed, Verdict::taken(cost, fits));
+        let held = if fits {
+            sliding.charge(&observed, cost, cell)
+        } else {
+            sliding.confirm(&observed, cell)
+        };
         held.then_some(report).ok_or(LOST_RACE)
     }
 
     /// A window may use a time from just before its load: if a later caller has charged it since, it
     /// decides as of that caller's time. But if it holds nothing, a later caller may have emptied it.
     #[inline(always)]
-    fn view_at<'a>(
+    fn observe_at<'a>(
         &self,
         sliding: &Sliding,
         cell: &SlotRef<'a>,
         now: u64,
-    ) -> Option<sliding::View<'a>> {
+    ) -> Option<sliding::Observation<'a>> {
         let mut early = Some(now);
         loop {
-            let view = sliding.view(
+            let observed = sliding.observe(
                 cell,
                 #[inline(always)]
                 || {
@@ -141,8 +150,8 @@ impl Local {
                     self.is_untouched().then_some(Moment::new(now, sliding.declared()))
                 },
             )?;
-            if !view.is_unused() || early.take().is_none() {
-                return Some(view);
+            if !observed.is_unused() || early.take().is_none() {
+                return Some(observed);
             }
         }
     }
@@ -165,7 +174,7 @@ impl Local {
         else {
             return None;
         };
-        let generation = self.shared.record().generation.load(Relaxed);
+        let reset_stamp = self.shared.record().reset_stamp.load(Relaxed);
         let (cell, next_cell) = (self.cell(first, key).ok()?, self.cell(second, key).ok()?);
         cell.prefetch_block();
         next_cell.prefetch_block();
@@ -189,7 +198,7 @@ impl Local {
                 Pair::FirstCharged(receipt) => receipt,
             },
         };
-        self.refund(first, key, Refund { receipt, cost, surplus: cost }, generation);
+        self.refund(first, key, Refund { receipt, cost, surplus: cost }, reset_stamp);
         None
     }
 
@@ -201,15 +210,15 @@ impl Local {
         cost: u64,
         now: u64,
     ) -> Option<Pair> {
-        let view = self.view_at(one, &cell, now)?;
-        let next = self.view_at(other, &next_cell, now)?;
-        if !(one.fits(&view, cost) && other.fits(&next, cost)) {
-            return (one.confirm(&view, &cell) && other.confirm(&next, &next_cell))
+        let observed = self.observe_at(one, &cell, now)?;
+        let next = self.observe_at(other, &next_cell, now)?;
+        if !(one.fits(&observed, cost) && other.fits(&next, cost)) {
+            return (one.confirm(&observed, &cell) && other.confirm(&next, &next_cell))
                 .then_some(Pair::Decided(false));
         }
-        one.charge(&view, cost, &cell).then(|| match other.charge(&next, cost, &next_cell) {
+        one.charge(&observed, cost, &cell).then(|| match other.charge(&next, cost, &next_cell) {
             true => Pair::Decided(true),
-            false => Pair::FirstCharged(one.receipt(&view, cost)),
+            false => Pair::FirstCharged(one.receipt(&observed, cost)),
         })
     }
 }

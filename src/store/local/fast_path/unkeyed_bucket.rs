@@ -35,13 +35,13 @@ impl Local {
         let (shared, cell) = (&*self.shared, CreditRef::load(slot));
         // A private store's time is its clock's.
         let clock = || shared.clock.now_if_quick().and_then(|now| self.own_moment(bucket, now));
-        let view = bucket.view(&cell, clock)?;
-        let fits = bucket.fits(&view, cost);
-        if !if fits { bucket.charge(&view, cost, &cell) } else { cell.is_current() } {
+        let observed = bucket.observe(&cell, clock)?;
+        let fits = bucket.fits(&observed, cost);
+        if !if fits { bucket.charge(&observed, cost, &cell) } else { cell.is_current() } {
             back_off();
             return None;
         }
-        Some(R::new(bucket, &view, Verdict::taken(cost, fits)))
+        Some(R::new(bucket, &observed, Verdict::taken(cost, fits)))
     }
 
     #[inline(always)]
@@ -72,7 +72,7 @@ impl Local {
             match attempt(bucket, &cell, cost, Action::Take, clock) {
                 Ok(done) => return Some(done.result),
                 Err(Retry::LostRace) => back_off(),
-                Err(Retry::NoView) => return None,
+                Err(Retry::Unobserved) => return None,
             }
         }
     }

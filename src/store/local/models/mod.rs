@@ -1,6 +1,6 @@
 //! loom models of the local store. Run them with `make loom`.
 //!
-//! Here a table has at most two levels of two slots and one overflow cell, so all keys collide, and
+//! Here a table has at most two levels of two slots and one overflow slot, so all keys collide, and
 //! the smallest block of history holds two snapshots.
 
 mod algorithms;

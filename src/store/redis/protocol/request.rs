@@ -201,7 +201,7 @@ impl Part<'_> {
             Action::Decide { mode: Mode::Take { lateness }, .. } => (1, lateness),
             Action::Decide { mode: Mode::Reserve { max_wait }, .. } => (2, self.furthest(max_wait)),
             Action::Decide { mode: Mode::Force, .. } => (3, 0),
-            Action::Settle { admission, .. } => (4, admission.generation),
+            Action::Settle { admission, .. } => (4, admission.reset_stamp),
             Action::Pause { nanos } => (5, nanos.min(FURTHEST)),
             Action::Reset => (6, 0),
         };
@@ -232,7 +232,7 @@ impl Part<'_> {
     fn read(&self, state: &State, admitted: bool) -> Answer {
         let (now, control) = (state.now, self.control);
         let mut answer = Answer {
-            outcome: Outcome { generation: state.stamp, ..Outcome::default() },
+            outcome: Outcome { reset_stamp: state.stamp, ..Outcome::default() },
             key_pause: state.paused_until.saturating_sub(now),
             limiter_pause: control.paused_until.saturating_sub(now),
         };

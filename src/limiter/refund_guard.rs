@@ -10,31 +10,31 @@ use crate::{
 };
 
 /// A decision on its way to whoever asked. If it never arrives, what it spent is given back.
-pub(crate) struct Unclaimed {
+pub(crate) struct RefundGuard {
     decision: Option<Decision>,
     /// A forked child that drops its copy must not give back what its parent will use.
     process: u32,
 }
 
-impl Unclaimed {
+impl RefundGuard {
     pub(crate) fn new(decision: Decision) -> Self {
         Self { decision: Some(decision), process: fork::process() }
     }
 
-    pub(crate) fn claim(mut self) -> Decision {
-        self.decision.take().expect("only `claim` and `drop` take the decision")
+    pub(crate) fn keep(mut self) -> Decision {
+        self.decision.take().expect("only `keep` and `drop` take the decision")
     }
 }
 
-impl Deref for Unclaimed {
+impl Deref for RefundGuard {
     type Target = Decision;
 
     fn deref(&self) -> &Decision {
-        self.decision.as_ref().expect("only `claim` and `drop` take the decision")
+        self.decision.as_ref().expect("only `keep` and `drop` take the decision")
     }
 }
 
-impl Drop for Unclaimed {
+impl Drop for RefundGuard {
     fn drop(&mut self) {
         let Some(admission) =
             self.decision.take().filter(|it| it.allowed() && self.process == fork::process())
@@ -67,5 +67,5 @@ impl Core {
 pub(crate) async fn refund_if_dropped(
     call: impl Future<Output = Result<Decision>> + Send + 'static,
 ) -> Result<Decision> {
-    task::detach_on_drop(async { call.await.map(Unclaimed::new) }).await.map(Unclaimed::claim)
+    task::detach_on_drop(async { call.await.map(RefundGuard::new) }).await.map(RefundGuard::keep)
 }
