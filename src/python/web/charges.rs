@@ -206,7 +206,7 @@ impl RequestCharges {
             && let Some(answer) = only.check_quickly(request, key_at(keys, 0)?.as_ref())?
         {
             let (limit, is_admitted) = (&only.budgets.get().described, answer.reading.wait == 0);
-            let outcome = Outcome::single(answer.reading, answer.generation);
+            let outcome = Outcome::single(answer.reading, answer.reset_stamp);
             lock(&self.0).push(Entry::new(limit, answer.key, false, outcome, is_admitted));
             return Ok((!is_admitted).then_some(0));
         }
