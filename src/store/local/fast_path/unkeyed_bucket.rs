@@ -64,7 +64,7 @@ impl Local {
     #[cold]
     #[inline(never)]
     pub(super) fn take_credit<R: Report>(&self, cost: u64) -> Option<R> {
-        let (bucket, slot) = self.unkeyed_bucket(NO_KEY)?;
+        let (bucket, slot) = self.unkeyed_bucket(NO_KEY).filter(|_| self.is_untouched())?;
         let (cell, clock) = (SlotRef::new(&self.shared, slot, UNKEYED), || {
             self.own_moment(bucket, self.shared.now())
         });
