@@ -171,10 +171,11 @@ impl Core {
     }
 
     /// Forgets the refusals that count towards one key's ban, or every key's.
-    pub(super) fn forget_refusals(&self, key: Option<&NamedKey>) -> Result<()> {
+    pub(super) async fn forget_refusals(&self, key: Option<&NamedKey>) -> Result<()> {
         let Some(counter) = self.bans().and_then(|bans| bans.counter.as_ref()) else {
             return Ok(());
         };
-        counter.store().reset(key.map(|key| counter.identify(Encoded(key.bytes.as_deref()))))
+        let key = key.map(|key| counter.identify(Encoded(key.bytes.as_deref())));
+        counter.backend.reset_async(key).await
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Core, run, top_refused::may_be_address};
+use super::{Charge, Core, top_refused::may_be_address};
 use crate::{
     Cost, Key, Result,
     store::{Backend, Store, local::Local},
@@ -98,21 +98,7 @@ impl Core {
     ) {
         let mut keys = keys.into_iter().fuse();
         let Some((local, _)) = self.fast_path(&1) else {
-            let decide = async |key| {
-                Ok(self.decide_async(&self.charge(key, 1)?, Mode::TAKE).await?.wait() == 0)
-            };
-            if !self.is_remote() {
-                return keys.for_each(|key| answer(run(false, decide(key))));
-            }
-            // Requests for one key run in the order in which they are first polled.
-            loop {
-                let batch = keys.by_ref().take(PIPELINED).map(&decide);
-                let answers = task::block_on(task::join_all(batch));
-                if answers.is_empty() {
-                    return;
-                }
-                answers.into_iter().for_each(&mut answer);
-            }
+            return self.block_on(self.allow_batches(keys, answer));
         };
         let mut fetch = || {
             let key = keys.next()?;
@@ -128,6 +114,26 @@ impl Core {
                 key.with_bytes(|bytes| self.note_if_refused(false, bytes));
             }
             answer(Ok(allowed));
+        }
+    }
+
+    /// The same for any limiter, as a future.
+    pub(crate) async fn allow_batches<K: Key>(
+        &self,
+        mut keys: impl Iterator<Item = K>,
+        mut answer: impl FnMut(Result<bool>),
+    ) {
+        let decide = async |charge: Result<Charge>| {
+            Ok(self.decide_async(&charge?, Mode::TAKE).await?.wait() == 0)
+        };
+        // Requests for one key run in the order in which they are first polled.
+        loop {
+            let charges = keys.by_ref().take(PIPELINED).map(|key| self.charge(key, 1));
+            let answers = task::join_all(charges.collect::<Vec<_>>().into_iter().map(decide)).await;
+            if answers.is_empty() {
+                return;
+            }
+            answers.into_iter().for_each(&mut answer);
         }
     }
 }

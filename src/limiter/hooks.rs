@@ -136,7 +136,7 @@ impl Core {
             self.store().count_event(Event::Decided { allowed: true });
             return outcome;
         }
-        super::run(self.is_remote(), self.conclude_async(charge, outcome))
+        self.block_on(self.conclude_async(charge, outcome))
     }
 
     /// [`Self::conclude`] as a future. Only a refusal that counts towards a ban asks the store.

@@ -132,27 +132,27 @@ impl KeyedLimiter {
         cost: impl Cost,
         timeout: Option<Duration>,
     ) -> Result<Decision> {
-        admitted(self.0.reserve(&self.0.charge(key, cost)?, timeout)?)
+        admitted(self.0.block_on(self.0.reserve(&self.0.charge(key, cost)?, timeout))?)
     }
 
     /// Forgets what one key has spent, and ends its pause or ban.
     pub fn reset(&self, key: impl Key) -> Result<()> {
-        self.0.reset(Some(&self.0.named_key(key)))
+        self.0.block_on(self.0.reset(Some(&self.0.named_key(key))))
     }
 
     /// Forgets what every key has spent, and ends every pause.
     pub fn reset_all(&self) -> Result<()> {
-        self.0.reset(None)
+        self.0.block_on(self.0.reset(None))
     }
 
     /// Admits nothing for one key for this long. Overlapping pauses end at the latest.
     pub fn pause(&self, duration: Duration, key: impl Key) -> Result<()> {
-        self.0.pause(Some(self.0.identify(key)), duration)
+        self.0.block_on(self.0.pause(Some(self.0.identify(key)), duration))
     }
 
     /// Admits nothing for any key for this long.
     pub fn pause_all(&self, duration: Duration) -> Result<()> {
-        self.0.pause(None, duration)
+        self.0.block_on(self.0.pause(None, duration))
     }
 
     /// Changes the rate, one for each stacked limit. It keeps what keys have used and a bucket's
@@ -169,7 +169,7 @@ impl KeyedLimiter {
     /// # Ok::<(), tidegate::Error>(())
     /// ```
     pub fn set_rate(&self, rates: &[Rate]) -> Result<()> {
-        self.0.set_rate(rates)
+        self.0.block_on(self.0.set_rate(rates))
     }
 
     /// A view of the same budgets under other numbers, one for each stacked limit. What a key has
@@ -201,12 +201,12 @@ impl KeyedLimiter {
     /// # Ok::<(), tidegate::Error>(())
     /// ```
     pub fn top_refused(&self, n: usize) -> Result<Vec<(String, u64)>> {
-        self.0.top_refused(n)
+        self.0.block_on(self.0.top_refused(n))
     }
 
     /// The rates in force, each over its declared period.
     pub fn rates(&self) -> Result<Vec<Rate>> {
-        self.0.rates()
+        self.0.block_on(self.0.rates())
     }
 
     /// The declared policies.

@@ -211,11 +211,17 @@ impl Core {
         matches!(self.backend, Backend::Remote(_))
     }
 
+    /// Runs one of its verbs to the end, on this thread.
+    #[inline]
+    pub(crate) fn block_on<T>(&self, verb: impl Future<Output = T>) -> T {
+        run(self.is_remote(), verb)
+    }
+
     /// Asks the store. Nothing is counted until the outcome is given to [`Self::conclude`].
     #[inline]
     pub(crate) fn ask(&self, charge: &Charge, mode: Mode) -> Result<Outcome> {
         if self.adaptation.get().is_some() {
-            return run(self.is_remote(), Box::pin(self.ask_async(charge, mode)));
+            return self.block_on(Box::pin(self.ask_async(charge, mode)));
         }
         self.store().decide(Request { key: charge.key.id, costs: &charge.costs, mode })
     }
@@ -263,7 +269,7 @@ impl Core {
     }
 
     /// Books a turn. The decision is a refusal if there is none within the timeout.
-    pub(crate) fn reserve(
+    pub(crate) async fn reserve(
         self: &Arc<Self>,
         charge: &Charge,
         timeout: Option<Duration>,
@@ -273,7 +279,8 @@ impl Core {
                 "reserve needs a TokenBucket, LeakyBucket or WarmUp, not {window}; use acquire"
             ));
         }
-        self.check(charge, Mode::Reserve { max_wait: self.max_wait(timeout) })
+        let mode = Mode::Reserve { max_wait: self.max_wait(timeout) };
+        Ok(self.decision(charge, self.decide_async(charge, mode).await?, mode))
     }
 
     /// The most nanoseconds that a call with this timeout may be delayed. A dry run delays none.
@@ -283,7 +290,7 @@ impl Core {
 
     /// Corrects an admission to its true costs.
     pub(crate) fn settle(&self, key: KeyId, admission: &Outcome, costs: &[u64]) -> Result<()> {
-        run(self.is_remote(), self.settle_async(key, admission, costs))
+        self.block_on(self.settle_async(key, admission, costs))
     }
 
     pub(crate) async fn settle_async(
@@ -300,29 +307,22 @@ impl Core {
     }
 
     /// Forgets one key's spending, pause and progress towards a ban, or with `None` every key's.
-    pub(crate) fn reset(&self, key: Option<&NamedKey>) -> Result<()> {
+    pub(crate) async fn reset(&self, key: Option<&NamedKey>) -> Result<()> {
         let id = key.map(|key| key.id);
-        self.store().reset(id)?;
+        self.backend.reset_async(id).await?;
         self.wake(id);
-        self.forget_refusals(key)
+        self.forget_refusals(key).await
     }
 
     /// Whether a key has spent anything that still counts, or is paused.
     #[cfg(feature = "python")]
-    pub(crate) fn is_in_use(&self, key: KeyId) -> Result<bool> {
+    pub(crate) async fn is_in_use(&self, key: KeyId) -> Result<bool> {
         let costs = &vec![0; self.policies.len()];
-        let outcome = self.store().decide(Request { key, costs, mode: Mode::Peek })?;
+        let outcome = self.backend.decide_async(Request { key, costs, mode: Mode::Peek }).await?;
         Ok(outcome.readings.iter().any(|it| it.wait > 0 || it.reset_after > 0))
     }
 
-    pub(crate) fn pause(&self, key: Option<KeyId>, duration: Duration) -> Result<()> {
-        self.store().pause(key, nanos(duration))?;
-        self.wake(key);
-        Ok(())
-    }
-
-    #[cfg(feature = "layer")]
-    pub(crate) async fn pause_async(&self, key: Option<KeyId>, duration: Duration) -> Result<()> {
+    pub(crate) async fn pause(&self, key: Option<KeyId>, duration: Duration) -> Result<()> {
         self.backend.pause_async(key, nanos(duration)).await?;
         self.wake(key);
         Ok(())
@@ -339,17 +339,17 @@ impl Core {
         Ok(())
     }
 
-    pub(crate) fn set_rate(&self, rates: &[Rate]) -> Result<()> {
+    pub(crate) async fn set_rate(&self, rates: &[Rate]) -> Result<()> {
         self.check_is_declared()?;
         self.check_length("rate", rates.len())?;
-        self.store().set_rate(rates)?;
+        self.backend.set_rate_async(rates).await?;
         self.wake(None);
         Ok(())
     }
 
     /// The rates in force, to a thousandth of a permit in each declared period.
-    pub(crate) fn rates(&self) -> Result<Vec<Rate>> {
-        let counts = self.store().counts()?;
+    pub(crate) async fn rates(&self) -> Result<Vec<Rate>> {
+        let counts = self.backend.counts_async().await?;
         self.policies
             .iter()
             .zip(counts)

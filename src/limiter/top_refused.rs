@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Rate, Result,
     store::{Backend, Settings, local::Local},
-    sys::{clock::Clock, fork::PerProcess, task},
+    sys::{clock::Clock, fork::PerProcess},
     types::{key, outcome::KeyId},
 };
 
@@ -117,11 +117,11 @@ impl Core {
     }
 
     /// The `n` keys that were refused most, with their counts, over every process.
-    pub(crate) fn top_refused(&self, n: usize) -> Result<Vec<(String, u64)>> {
+    pub(crate) async fn top_refused(&self, n: usize) -> Result<Vec<(String, u64)>> {
         let list = |memory| HeavyHitters::open(memory).map(|it| it.list(self.clock.now()));
         let stored = match &self.declared().backend {
             Backend::Local(local) => list(local)?,
-            Backend::Remote(store) => task::block_on(store.top_refused())?,
+            Backend::Remote(store) => store.top_refused().await?,
         };
         let on_host = self.host_memory().map(list).transpose()?;
         let mut counts = HashMap::<String, u64>::new();

@@ -2,7 +2,7 @@
 
 use std::{
     ptr,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Mutex, mpsc},
     task::Waker,
     thread,
     time::{Duration, Instant},
@@ -111,6 +111,16 @@ pub(super) fn wait<T: Send>(
     }
 }
 
+/// Runs one of a limiter's verbs. On a local store that is a plain call.
+#[inline]
+pub(super) fn call<T: Send>(
+    py: Python<'_>,
+    core: &Core,
+    verb: impl Future<Output = Result<T>> + Send,
+) -> PyResult<T> {
+    if core.is_remote() { wait(py, verb) } else { Ok(core.block_on(verb)?) }
+}
+
 fn green_name(py: Python<'_>) -> &Bound<'_, PyString> {
     intern!(py, "greenlet")
 }
@@ -157,21 +167,6 @@ impl Job {
         let work = lock(&self.0).take();
         py.detach(|| work.into_iter().for_each(|work| work()));
     }
-}
-
-/// Runs `work` and returns its result. On a local store that is a plain call. Decisions use
-/// [`wait`] instead, which needs no other thread under gevent.
-#[inline(always)]
-pub(super) fn call<T: Send + 'static>(
-    py: Python<'_>,
-    core: &Arc<Core>,
-    work: impl FnOnce(&Arc<Core>) -> Result<T> + Send + 'static,
-) -> PyResult<T> {
-    if core.is_remote() {
-        let core = core.clone();
-        return call_detached(py, move || work(&core));
-    }
-    Ok(work(core)?)
 }
 
 /// Runs blocking `work` with the GIL released, or under gevent in its hub's thread pool.

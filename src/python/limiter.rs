@@ -143,11 +143,17 @@ impl Limiter {
     fn allow_many(&self, keys: &Bound<'_, PyAny>) -> PyResult<Vec<bool>> {
         let py = keys.py();
         let keys = arguments::keys(keys)?;
-        blocking::call(py, &self.core, move |core| {
-            let mut answers = Vec::with_capacity(keys.len());
-            core.allow_many(keys.iter(), |allowed| answers.push(allowed));
-            answers.into_iter().collect()
-        })
+        let mut answers = Vec::with_capacity(keys.len());
+        let answer = |allowed| answers.push(allowed);
+        if self.core.is_remote() {
+            blocking::wait(py, async {
+                self.core.allow_batches(keys.iter(), answer).await;
+                Ok(())
+            })?;
+        } else {
+            self.core.allow_many(keys.iter(), answer);
+        }
+        Ok(answers.into_iter().collect::<crate::Result<_>>()?)
     }
 
     /// Like `allow`, but returns a `Decision`.
@@ -187,8 +193,7 @@ impl Limiter {
     ) -> PyResult<Decision> {
         let charge = arguments::waiting_charge("reserve", &self.core, first, key, cost)?;
         let timeout = arguments::timeout(timeout)?;
-        blocking::call(py, &self.core, move |core| core.reserve(&charge, timeout))
-            .map(Decision::from)
+        blocking::call(py, &self.core, self.core.reserve(&charge, timeout)).map(Decision::from)
     }
 
     /// `check`, as a coroutine that never blocks the event loop.
@@ -238,9 +243,12 @@ impl Limiter {
     #[pyo3(signature = (key=Given::NOT), text_signature = "($self, key=...)")]
     fn reset(&self, py: Python<'_>, key: Given<'_>) -> PyResult<Option<bool>> {
         let key = arguments::one_or_all(&self.core, key, "reset(None)", "reset(key)", "reset()")?;
-        blocking::call(py, &self.core, move |core| {
-            let was_in_use = key.as_ref().map(|key| core.is_in_use(key.id)).transpose()?;
-            core.reset(key.as_ref()).map(|()| was_in_use)
+        blocking::call(py, &self.core, async {
+            let was_in_use = match &key {
+                Some(key) => Some(self.core.is_in_use(key.id).await?),
+                None => None,
+            };
+            self.core.reset(key.as_ref()).await.map(|()| was_in_use)
         })
     }
 
@@ -250,7 +258,7 @@ impl Limiter {
         let duration = arguments::pause("seconds", seconds)?;
         let (given, one, all) = ("pause(seconds, None)", "pause(seconds, key)", "pause(seconds)");
         let key = arguments::one_or_all(&self.core, key, given, one, all)?.map(|key| key.id);
-        blocking::call(seconds.py(), &self.core, move |core| core.pause(key, duration))
+        blocking::call(seconds.py(), &self.core, self.core.pause(key, duration))
     }
 
     /// A view of the same budgets under other numbers, one for each stacked limit.
@@ -265,18 +273,18 @@ impl Limiter {
     #[pyo3(signature = (n=None), text_signature = "($self, n=10)")]
     fn top_refused(&self, py: Python<'_>, n: Argument<'_, '_>) -> PyResult<Vec<(String, u64)>> {
         let n = n.map_or(Ok(10), |n| arguments::size("n", n))?.try_into().unwrap_or(usize::MAX);
-        blocking::call(py, &self.core, move |core| core.top_refused(n))
+        blocking::call(py, &self.core, self.core.top_refused(n))
     }
 
     /// Changes the rate, one for each stacked limit. What keys have used is kept.
     fn set_rate(&self, rate: &Bound<'_, PyAny>) -> PyResult<()> {
         let rates = arguments::rates("rate", rate)?;
-        blocking::call(rate.py(), &self.core, move |core| core.set_rate(&rates))
+        blocking::call(rate.py(), &self.core, self.core.set_rate(&rates))
     }
 
     /// The rates in force, one for each stacked limit.
     fn rates(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        Ok(blocking::call(py, &self.core, |core| core.rates())?
+        Ok(blocking::call(py, &self.core, self.core.rates())?
             .iter()
             .map(ToString::to_string)
             .collect())
@@ -284,7 +292,11 @@ impl Limiter {
 
     /// What it has done so far.
     fn stats(&self, py: Python<'_>) -> PyResult<Stats> {
-        let stats = blocking::call(py, &self.core, |core| core.store().stats())?;
+        let core = self.core.clone();
+        let stats = match core.is_remote() {
+            true => blocking::call_detached(py, move || core.store().stats())?,
+            false => core.store().stats()?,
+        };
         Ok(Stats {
             allowed: stats.allowed,
             refused: stats.refused,
@@ -329,9 +341,7 @@ impl Limiter {
     /// returns the seconds that the ban has left.
     fn _strike(&self, key: &Bound<'_, PyAny>) -> PyResult<Option<f64>> {
         let (py, key) = (key.py(), self.core.named_key(Part::new(key)?));
-        let left = blocking::call(py, &self.core, move |core| {
-            Ok(crate::limiter::run(core.is_remote(), core.strike(&key)))
-        })?;
+        let left = blocking::call(py, &self.core, async { Ok(self.core.strike(&key).await) })?;
         Ok(left.map(|nanos| arguments::seconds(crate::types::outcome::duration(nanos))))
     }
 

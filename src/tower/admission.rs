@@ -159,7 +159,7 @@ impl InProgress {
         if let Some((core, key)) = to_pause
             && let Some(wait) = retry_after::requested_wait(response)
         {
-            task::spawn(async move { _ = core.pause_async(Some(key), wait).await });
+            task::spawn(async move { _ = core.pause(Some(key), wait).await });
         }
         let settlements = |decision: &Decision| {
             let settled = layer.settle.as_ref().map(|settle| settle(response, decision));

@@ -179,6 +179,35 @@ def test_other_greenlets_run_while_one_waits_for_redis(server):
     assert run(script, server.uri, str(server.ask("INFO")["process_id"])) == ["False", "21"]
 
 
+def test_a_crowd_of_greenlets_ends_every_verb_within_its_timeout(server):
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import os, signal, sys, gevent
+        from tidegate import Limiter, StoreError, TokenBucket
+        uri = sys.argv[1].partition("?")[0] + "?timeout=0.5"
+        limiter = Limiter(TokenBucket("9/s"), storage_uri=uri, name="test", on_store_error="raise")
+        # The app's own work has every thread of the pool, so a call that queued there would stay.
+        pool = gevent.get_hub().threadpool
+        for _ in range(pool.maxsize):
+            pool.spawn(monkey.get_original("time", "sleep"), 600)
+        def fails(verb, *arguments):
+            try:
+                verb(*arguments)
+            except StoreError:
+                return True
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        verbs = [(limiter.reserve, "k"), (limiter.allow_many, "a b".split()), (limiter.reset, "k")]
+        verbs += [(limiter.pause, 1, "k"), (limiter.set_rate, "5/s")]
+        calls = [gevent.spawn(fails, *verb) for verb in verbs * 5]
+        rates = gevent.spawn(limiter.rates)
+        gevent.joinall([*calls, rates], timeout=10)
+        os.kill(int(sys.argv[2]), signal.SIGCONT)
+        print(sum(call.value is True for call in calls), *rates.value, flush=True)
+        os._exit(0)
+    """
+    assert run(script, server.uri, str(server.ask("INFO")["process_id"])) == ["25", "9/second"]
+
+
 def test_no_message_repr_or_log_shows_the_password(caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("TIDEGATE_SHM_DIR", str(tmp_path))
     caplog.set_level(logging.INFO, "tidegate")

@@ -7,7 +7,10 @@ use std::{
 
 use tidegate::{KeyedLimiter, OnStoreError, Transaction};
 
-use crate::{admitted, open, server::Server};
+use crate::{
+    admitted, open,
+    server::{Server, eventually},
+};
 
 /// Each decision calls `MGET` once, and nothing else does.
 fn decisions(server: &Server) -> u64 {
@@ -60,7 +63,8 @@ fn limiters_on_one_uri_share_connections() {
         (1..200).map(|count| open(&server.uri(), format!("{count}/hour"))).collect();
     assert!(limiters.iter().enumerate().all(|(key, limiter)| limiter.allow(key)));
     // The caller's, the one that sends counts, and the one that asks this.
-    assert!(server.info("connected_clients:") <= 3);
+    // An earlier question's connection may take a moment to close.
+    eventually("three are open", || server.info("connected_clients:") <= 3);
 }
 
 #[test]
