@@ -115,6 +115,22 @@ class _Limiter(BaseLimiter[None]):
             context.request = request
         return context  # type: ignore[no-any-return]
 
+    def _method_to_guard(self, target: Any) -> Callable[..., Any] | None:
+        """Django REST framework authenticates inside the view, just before `check_throttles`."""
+        views = sys.modules.get("rest_framework.views")
+        if not (views and isinstance(target, type) and issubclass(target, views.APIView)):
+            return None
+        view_class: Any = target
+
+        def check_throttles(view: Any, request: Any) -> None:
+            parent: Any = super(view_class, view)
+            parent.check_throttles(request)
+
+        check_throttles.__module__ = target.__module__
+        check_throttles.__qualname__ = f"{target.__qualname__}.check_throttles"
+        own: Callable[..., Any] = vars(target).get("check_throttles", check_throttles)
+        return own
+
     def _is_client_key(self, key_func: Callback | None) -> bool:
         return key_func is not None and key_func.function is get_remote_address
 

@@ -66,6 +66,9 @@ class Declaration:
         if isinstance(target, staticmethod | classmethod):
             return type(target)(self(target.__func__))
         owner = self._owner
+        if method := owner._method_to_guard(target):
+            setattr(target, method.__name__, self(method))
+            return target
         holder, name, wraps = owner._describe(target)
         marks = self.marks(f"the limit on {name}")
         if not wraps:

@@ -59,6 +59,7 @@ class DjangoSite(Site):
         for _, view in _views(get_resolver(), ""):
             yield view
             yield from _functions(view).values()
+            yield from _throttle_checks(_view_class(view))
 
     def path_of(self, context: RequestContext) -> str:
         return str(context.request.path)
@@ -98,6 +99,11 @@ class DjangoSite(Site):
         return self._plan(context.request, False)
 
     def answer_without_hooks(self, context: RequestContext, guard: Guard, refusal: Refusal) -> Any:
+        if getattr(guard.function, "__name__", None) == "check_throttles":
+            from rest_framework.exceptions import Throttled
+
+            # What that method returns is ignored.
+            raise Throttled(refusal.retry_after)
         if not _is_view(context, guard):
             raise refusal
         return response_to(refusal)
@@ -184,6 +190,12 @@ def _view_class(view: object) -> Any:
     return getattr(view, "view_class", None) or getattr(view, "cls", None)
 
 
+def _throttle_checks(view_class: object) -> list[Any]:
+    """The methods that carry the limits on a Django REST framework class, and on its bases."""
+    attributes = map(vars, getattr(view_class, "__mro__", ()))
+    return [it["check_throttles"] for it in attributes if "check_throttles" in it]
+
+
 def _functions(view: object) -> dict[str, Any]:
     """The function of a view's class that serves each method."""
     names = getattr(view, "actions", None) or {it: it.lower() for it in sorted(METHODS | {"HEAD"})}
@@ -202,6 +214,7 @@ def _route(pattern: str, view: object) -> Route:
         # `as_view` copies the attributes of `dispatch`, so its marks may be here already.
         known = {mark.rule for mark in route.marks if mark.rule}
         inner = marks_on(view_class) + marks_on(view_class.dispatch)
+        inner += [mark for it in _throttle_checks(view_class) for mark in marks_on(it)]
         route.marks += [mark for mark in inner if mark.rule not in known]
         functions = _functions(view)
         for method, function in functions.items():

@@ -306,13 +306,20 @@ class BaseLimiter(ABC, Generic[App]):
             self._unplaced.report([state.site for state in self._states_in_order()])
         self._unreported.clear()
 
+    def _method_to_guard(self, target: object) -> Callable[..., Any] | None:
+        """For a class whose limits must wait for one of its methods, that method."""
+        return None
+
     def _describe(self, target: Any) -> tuple[object, str, bool]:
         """The object that takes a target's marks, its name, and whether it can be wrapped."""
         if group := self._group(target):
             return *group, False
         target = target.__func__ if isinstance(target, staticmethod | classmethod) else target
         if not callable(target):
-            raise TypeError(f"a {type(target).__name__} is not a handler or a group of routes")
+            raise TypeError(
+                f"a {type(target).__name__} is not a handler or a group of routes; to share "
+                "one budget, put the same shared_limit on each handler"
+            )
         inner = target.func if isinstance(target, functools.partial) else target
         named = inner if hasattr(inner, "__qualname__") else type(inner)
         return target, f"{named.__module__}.{named.__qualname__}", not isinstance(target, type)

@@ -272,6 +272,23 @@ def test_a_limit_inside_a_rest_framework_view_sees_its_user(any_project):
     assert [any_project.admitted(3, f"/{at}", X_User=it) for at in views for it in "ab"] == [2] * 4
 
 
+def test_a_limit_on_a_rest_framework_class_sees_its_user(any_project):
+    @limiter.limit("2/minute", lambda request: request.user.pk)
+    class Base(APIView):
+        def get(self, request):
+            return Response()
+
+    @limiter.limit("3/minute")
+    class Derived(Base):
+        pass
+
+    views = {"base": Base.as_view(), "derived": Derived.as_view()}
+    any_project.serve(views, default_limits=["1/minute"])
+    assert [any_project.admitted(3, "/base", X_User=it) for it in "ab"] == [2, 2]
+    assert any_project.get("/base", X_User="a")["Retry-After"] == "60"
+    assert [any_project.admitted(2, "/derived", X_User=it) for it in "ab"] == [2, 1]
+
+
 def test_a_throttle_obeys_filters_and_counts_towards_a_ban(project, monkeypatch):
     monkeypatch.setattr(limiter, "_filters", [])
     limiter.request_filter(lambda request: "X-Internal" in request.headers)
