@@ -13,6 +13,7 @@ from tidegate._cli.targets import find_limits, limit_row, read_stats
 from tidegate._native import Limiter, Stats
 
 _NO_KEYS = "No refused keys are recorded. Without record_keys=True, only addresses are."
+_SHARED_REFUSALS = "A refused request counts in every limit that was decided with it."
 
 
 class _Rates:
@@ -83,7 +84,9 @@ def _top_frame(limiters: list[Limiter], rates: _Rates, count: int) -> Report:
         row |= {"would_refuse": stats.would_refuse, "bans": stats.bans}
         refused = limiter.top_refused(count)
         json_rows.append(row | {"top": [{"key": key, "refused": n} for key, n in refused]})
-        limits.append({name: value for name, value in row.items() if name != "id"})
+        # A narrow terminal cuts off the last columns, so those are the totals.
+        names = sorted(list(row)[1:], key=lambda name: name in ("allowed", "refused"))
+        limits.append({name: row[name] for name in names})
         keys.update(((row["limit"], key), n) for key, n in refused)
     # Columns that say nothing would push the others off a narrow terminal.
     for name in ("would_refuse", "bans"):
@@ -93,4 +96,7 @@ def _top_frame(limiters: list[Limiter], rates: _Rates, count: int) -> Report:
     worst = sorted(keys.items(), key=lambda it: -it[1])[:count]
     key_rows: Rows = [{"refused": n, "limit": name, "key": key} for (name, key), n in worst]
     # The keys come first, since a long list of limits is cut off at the bottom of the screen.
-    return Report(json_rows, f"{table(key_rows) if worst else _NO_KEYS}\n\n{table(limits)}")
+    parts = [table(key_rows) if worst else _NO_KEYS, table(limits)]
+    if sum(stats.refused > 0 for _, stats in counted) > 1:
+        parts.append(_SHARED_REFUSALS)
+    return Report(json_rows, "\n\n".join(parts))

@@ -64,7 +64,8 @@ def find_store(store: str) -> str:
                 names, kind = [*names, str(pid), label, label.removeprefix("program ")], programs
             else:
                 # An app's label is its module, and its number among that module's apps.
-                names += [str(pid), label, label.rpartition(":")[0]]
+                module = label.rpartition(":")[0]
+                names += [str(pid), label, module, module.partition(".")[0]]
         if word and word.lower() in map(str.lower, names):
             kind.append(uri)
     # A server that also has default limiters has two stores, and its process id means the app's.

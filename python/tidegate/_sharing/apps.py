@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TypeAlias
 
 from tidegate._native import _AutomaticStore
@@ -89,7 +89,7 @@ def _identify(app: object, source: str | None) -> tuple[call_site.Import, tuple[
         source = _file_of_first_handler(app)
     if source is not None or caller is None:
         path = os.path.realpath(source or "")
-        return _process, (path,), Path(path).stem
+        return _process, (path,), _module_at(source) or Path(path).stem
 
     if found := call_site.running_import(caller):
         counter, frames = found
@@ -102,6 +102,15 @@ def _identify(app: object, source: str | None) -> tuple[call_site.Import, tuple[
     module = process.module_name(caller)
     is_script = module in ("__main__", "__mp_main__")
     return counter, makers, Path(makers[0][0]).stem if is_script else module
+
+
+def _module_at(file: str | None) -> str | None:
+    """The full name of the module that was imported from a file, unless it is the script."""
+    for name, module in list(sys.modules.items()):
+        # A lazy module would be loaded by `getattr`.
+        if file and type(module) is ModuleType and vars(module).get("__file__") == file:
+            return None if name.startswith("__") else name
+    return None
 
 
 def _package(frame: FrameType) -> str:
