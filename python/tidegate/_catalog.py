@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 
-from tidegate._native import _DRY_RUN_SUFFIX, Limiter, Policy, _declared
+from tidegate._native import _DRY_RUN_SUFFIX, _REFUSALS_SUFFIX, Limiter, Policy, _declared
 from tidegate._web import bans
 
 # The attributes of `Stats`, and what each counts.
@@ -25,8 +25,6 @@ COUNTS = {
 # for `_REUSE_FACTOR` times as long as it took, so that polling cannot keep the server busy.
 _SLOW_SECONDS = 0.1
 _REUSE_FACTOR = 20
-
-_REFUSALS_SUFFIX = " (refusals)"
 
 
 def holds_web_bans(name: str | None) -> bool:

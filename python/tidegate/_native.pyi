@@ -13,6 +13,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 __version__: str
 # What a limiter adds to the name of a dry run in its store.
 _DRY_RUN_SUFFIX: str
+_REFUSALS_SUFFIX: str
 
 @disjoint_base
 class Policy:

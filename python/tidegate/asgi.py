@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate._errors import RateLimited
 from tidegate._web.asgi import Message, header_reader, send_refusal
-from tidegate._web.plain import MiddlewareOptions, PlainLimiter
+from tidegate._web.middleware import MiddlewareOptions, PlainLimiter
 from tidegate._web.results import Refusal, RequestLimit, Response
 from tidegate._web.rules import Limits
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate._errors import RateLimited
 from tidegate._web.admission import run_blocking
-from tidegate._web.plain import MiddlewareOptions, PlainLimiter
+from tidegate._web.closing_body import ClosingBody
+from tidegate._web.middleware import MiddlewareOptions, PlainLimiter
 from tidegate._web.results import Refusal, RequestLimit, Response
 from tidegate._web.rules import Limits
-from tidegate._web.wsgi import ClosingBody
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

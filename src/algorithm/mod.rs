@@ -6,6 +6,9 @@
 //! | `fixed_window`, `sliding`, `window`, `divisor` | The windows, and what they share |
 //! | `token_bucket`, `leaky_bucket`, `warm_up` | The buckets |
 //! | `credit`, `bucket_state`, `pace` | What the buckets share |
+//!
+//! Each implements [`Algorithm`], and is a variant of [`AnyAlgorithm`]. A *tuning* is the rate in
+//! force, as an algorithm's own numbers.
 
 pub(crate) mod block;
 pub(crate) mod bucket_state;

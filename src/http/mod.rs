@@ -6,14 +6,14 @@
 )]
 
 mod address;
+mod policy_header;
 mod proxies;
-mod quotas;
 mod report;
 
 pub use self::address::Client;
 pub(crate) use self::{
     address::{Peer, parse_address},
+    policy_header::Quotas,
     proxies::Proxies,
-    quotas::Quotas,
     report::{Header, PROBLEM_JSON, Report},
 };

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Added to a limiter's name, to name the limiter that counts its refusals.
-const COUNTER_SUFFIX: &str = " (refusals)";
+pub(crate) const REFUSALS_SUFFIX: &str = " (refusals)";
 
 /// Shuts a key out for a while once it has been refused too often.
 ///
@@ -88,7 +88,7 @@ pub(super) struct Bans {
 impl Bans {
     pub(super) fn open(ban: Ban, settings: &Settings, clock: &Clock) -> Result<Self> {
         let open = |after: Rate| {
-            Core::open(vec![after.into()], renamed(settings, COUNTER_SUFFIX), clock.clone())
+            Core::open(vec![after.into()], renamed(settings, REFUSALS_SUFFIX), clock.clone())
         };
         let nanos = nanos(ban.check()?.duration);
         Ok(Self { nanos, counter: ban.after.map(open).transpose()? })

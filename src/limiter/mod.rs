@@ -11,16 +11,16 @@ mod unkeyed;
 mod adaptive;
 #[cfg(feature = "tokio")]
 pub(crate) mod asynchronous;
-mod ban;
+pub(crate) mod ban;
 mod builder;
 mod charge;
 mod concurrency;
 mod decision;
+mod decision_owner;
 mod fast_path;
 mod heavy_hitters;
 mod hold;
 pub(crate) mod hooks;
-mod owner;
 pub(crate) mod refund_guard;
 mod top_refused;
 pub(crate) mod transaction;
@@ -39,8 +39,8 @@ pub(crate) use self::charge::{Charge, Encoded, NamedKey};
 pub(crate) use self::decision::Settlement;
 use self::{
     adaptive::Adaptation,
+    decision_owner::Registration,
     hooks::{Hooks, Options},
-    owner::Registration,
 };
 pub use self::{
     adaptive::Adaptive,

@@ -3,7 +3,10 @@
 use pyo3::prelude::*;
 
 use super::{blocking, limiter::Limiter, policy};
-use crate::{limiter::hooks::DRY_RUN_SUFFIX, store::admin};
+use crate::{
+    limiter::{ban::REFUSALS_SUFFIX, hooks::DRY_RUN_SUFFIX},
+    store::admin,
+};
 
 /// This user's shared-memory stores: URI, bytes and, if automatic, the owner's pid and the scope.
 #[pyfunction]
@@ -49,6 +52,7 @@ fn _stored_as(limiter: &Limiter) -> (String, String) {
 
 pub(super) fn add_functions(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("_DRY_RUN_SUFFIX", DRY_RUN_SUFFIX)?;
+    module.add("_REFUSALS_SUFFIX", REFUSALS_SUFFIX)?;
     module.add_function(wrap_pyfunction!(_stores, module)?)?;
     module.add_function(wrap_pyfunction!(_declared, module)?)?;
     module.add_function(wrap_pyfunction!(_remove, module)?)?;

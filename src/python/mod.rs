@@ -8,7 +8,7 @@ mod blocking;
 mod clock;
 mod concurrency;
 mod decision;
-mod helpers;
+mod imports;
 mod limiter;
 mod logging;
 mod open;
@@ -29,7 +29,7 @@ use crate::Error;
 /// An attribute of a module that the package has already imported, looked up on first use.
 macro_rules! helper {
     ($py:expr, $module:literal, $name:literal) => {{
-        static HELPER: $crate::python::helpers::Helper = $crate::python::helpers::Helper::new();
+        static HELPER: $crate::python::imports::Helper = $crate::python::imports::Helper::new();
         HELPER.get($py, $module, $name)?
     }};
 }

@@ -1,4 +1,7 @@
 //! Where states live. A store makes each verb atomic for one limiter's stack of limits.
+//!
+//! Every store implements [`Store`], and one on the network implements [`Remote`] too. A limiter
+//! holds its store as a [`Backend`].
 
 #[cfg_attr(not(feature = "python"), allow(dead_code, reason = "the command line uses it"))]
 pub(crate) mod admin;

@@ -69,7 +69,7 @@ else:
             held = []
             if supervisor:
                 try:
-                    held.append(locked(f"{store}.{supervisor}.keeper", os.O_CREAT, fcntl.LOCK_EX))
+                    held.append(locked(f"{store}.{supervisor}.tracker", os.O_CREAT, fcntl.LOCK_EX))
                 except BlockingIOError:
                     return False
                 held.append(locked(store, 0, fcntl.LOCK_SH))

@@ -24,6 +24,7 @@ from tidegate._errors import RateLimited
 from tidegate._web import flask_limiter
 from tidegate._web.admission import run_blocking
 from tidegate._web.app_state import AppState
+from tidegate._web.closing_body import ClosingBody
 from tidegate._web.decorators import Declaration
 from tidegate._web.marks import CHANGES, Mark, marks_on, note_change, outermost_guard
 from tidegate._web.plan import LimitGroup, Plan, is_preflight
@@ -33,7 +34,6 @@ from tidegate._web.routes import BoundRule, Route
 from tidegate._web.rules import flag, method_of
 from tidegate._web.settings import Settings
 from tidegate._web.site import CONTEXT, UNROUTED, Site
-from tidegate._web.wsgi import ClosingBody
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::quotas::{Quota, Quotas, decimal, push_parameter, push_parameters};
+use super::policy_header::{Quota, Quotas, decimal, push_parameter, push_parameters};
 use crate::{
     Policy,
     sys::clock::nanos,

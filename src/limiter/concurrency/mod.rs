@@ -18,7 +18,7 @@ use crate::{
     Decision, Error, Key, Result,
     store::{
         Settings,
-        concurrency::{Attempt, Entry, MOST_PLACES, PlaceId, Places, Turn},
+        concurrency::{Attempt, Entry, MOST_PLACES, PlaceId, Places, TurnRule},
     },
     sys::{fork, task},
     types::{
@@ -177,13 +177,14 @@ impl ConcurrencyLimiter {
         timeout: Option<Duration>,
     ) -> Result<Option<ConcurrencyGuard>> {
         let Places::Local(local) = &self.0.places else { return Ok(None) };
-        let turn = if timeout == Some(Duration::ZERO) { Turn::Ignore } else { Turn::Respect };
-        if turn == Turn::Respect && self.queue(key).has_waiters() {
+        let turn =
+            if timeout == Some(Duration::ZERO) { TurnRule::Ignore } else { TurnRule::Respect };
+        if turn == TurnRule::Respect && self.queue(key).has_waiters() {
             return Ok(None);
         }
         match local.enter(Attempt { key, turn, hint: None })? {
             Entry::Entered(place) => Ok(Some(self.guard(key, place))),
-            _ if turn == Turn::Ignore => Err(self.refusal()),
+            _ if turn == TurnRule::Ignore => Err(self.refusal()),
             _ => Ok(None),
         }
     }

@@ -6,7 +6,7 @@ use super::{ConcurrencyGuard, ConcurrencyLimiter, queue::STALL};
 use crate::{
     Result,
     limiter::waiter::{Signal, Timer},
-    store::concurrency::{Attempt, Entry, Turn},
+    store::concurrency::{Attempt, Entry, TurnRule},
     types::outcome::KeyId,
 };
 
@@ -48,7 +48,7 @@ impl Waiter {
     ) -> Result<Step> {
         let key = self.key;
         if self.timeout.is_some_and(|timeout| now >= timeout) {
-            let last = Attempt { key, turn: Turn::Ignore, hint: None };
+            let last = Attempt { key, turn: TurnRule::Ignore, hint: None };
             return match self.limiter.attempt(last).await? {
                 Entry::Entered(guard) => Ok(Step::Entered(guard)),
                 _ => Err(self.limiter.refusal()),
@@ -61,7 +61,7 @@ impl Waiter {
         let mut entry = Entry::Full;
         // Several places may come free at once. A single one is always the first waiter's.
         if is_due || position.hint.is_some() && (position.is_first || self.limiter.size() > 1) {
-            let turn = if waited > Some(CLAIM_AFTER) { Turn::Claim } else { Turn::Respect };
+            let turn = if waited > Some(CLAIM_AFTER) { TurnRule::Claim } else { TurnRule::Respect };
             entry = self.limiter.attempt(Attempt { key, turn, hint: position.hint }).await?;
         }
         let sleep = match (entry, waited) {

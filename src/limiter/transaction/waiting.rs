@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How a wait in one member's queue ended.
-struct Turn {
+struct Queued {
     /// The member's place in the transaction.
     at: usize,
     outcome: Outcome,
@@ -60,12 +60,12 @@ impl Transaction {
             let since = core.clock.now();
             let decision = Waiter::new(core, charge.clone(), left).uncounted().run(timer).await?;
             waited += core.clock.now().saturating_sub(since);
-            turn = Some(Turn { at, outcome: decision.outcome().into_owned(), waited });
+            turn = Some(Queued { at, outcome: decision.outcome().into_owned(), waited });
         }
     }
 
     /// Tries to charge every member, or with a turn every other member.
-    async fn attempt(self: Arc<Self>, turn: Option<Turn>) -> Result<Next> {
+    async fn attempt(self: Arc<Self>, turn: Option<Queued>) -> Result<Next> {
         let members = self.members()?;
         let verdict = match &turn {
             Some(turn) => self.complete(turn).await,
@@ -81,14 +81,14 @@ impl Transaction {
             return Ok(Next::Queue(at));
         }
         let verdict = protocol::conclude(&members, verdict).await?;
-        if let Some(Turn { waited: nanos, .. }) = turn.filter(|_| !has_timed_out) {
+        if let Some(Queued { waited: nanos, .. }) = turn.filter(|_| !has_timed_out) {
             members.iter().for_each(|(core, _)| core.store().count_event(Event::Waited { nanos }));
         }
         Ok(Next::Done(RefundGuard::new(self.decision(verdict, Mode::TAKE)?)))
     }
 
     /// The whole verdict, given one member's answer.
-    async fn complete(&self, turn: &Turn) -> Result<Verdict> {
+    async fn complete(&self, turn: &Queued) -> Result<Verdict> {
         let all = self.members()?;
         let (mut rest, mut outcome) = (all.clone(), turn.outcome.clone());
         rest.remove(turn.at);

@@ -16,7 +16,7 @@ use std::{
 };
 
 pub(crate) use self::timer::{DriverTimer, Signal, Timer};
-use self::turns::Turn;
+use self::turns::TurnClaim;
 pub(super) use self::turns::Turns;
 use super::{
     Charge, Core,
@@ -50,7 +50,7 @@ pub(crate) struct Waiter {
     ahead: Option<PerLimit<u64>>,
     /// When the store said to come back, if this waiter has had to wait.
     due: Option<u64>,
-    turn: Turn,
+    turn: TurnClaim,
     early: Early,
 }
 
@@ -134,7 +134,7 @@ impl Waiter {
             process: fork::process(),
             ahead: None,
             due: None,
-            turn: Turn::default(),
+            turn: TurnClaim::default(),
             early: Early::NotAsked,
         }
     }

@@ -67,14 +67,14 @@ fn host_store(core: &Core, key: KeyId) -> Option<(&Local, KeyId)> {
 
 /// One head's part in taking turns.
 #[derive(Default)]
-pub(super) struct Turn {
+pub(super) struct TurnClaim {
     /// When it was first the head.
     since: Option<u64>,
     /// The claim that it wrote last.
     claim: u32,
 }
 
-impl Turn {
+impl TurnClaim {
     /// If an older head in another process holds the turn, the time at which that one can go.
     pub(super) fn held_until(&mut self, core: &Core, key: KeyId, now: u64) -> Option<u64> {
         let (Turns { field }, (store, key)) = (core.turns?, host_store(core, key)?);

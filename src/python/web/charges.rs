@@ -1,4 +1,4 @@
-//! The class that Python charges one request with.
+//! [`RequestCharges`], through which Python charges a request and reads its [`ChargeLog`].
 
 use std::{
     mem,

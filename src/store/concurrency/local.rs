@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use smallvec::SmallVec;
 
 use super::{
-    Attempt, Entry, PlaceId, Turn,
+    Attempt, Entry, PlaceId, TurnRule,
     holders::{Holders, LARGEST_ID},
 };
 use crate::{
@@ -98,7 +98,7 @@ impl LocalPlaces {
     pub(crate) fn enter(&self, Attempt { key, turn, hint }: Attempt) -> Result<Entry> {
         let me = self.holders.this_process()?;
         let claimant = self.local.variable(key, TURN);
-        if claimant != 0 && claimant != me && turn != Turn::Ignore {
+        if claimant != 0 && claimant != me && turn != TurnRule::Ignore {
             return Ok(Entry::Full);
         }
         let first = hint.map_or_else(|| self.next(key).load(Relaxed), |place| place.0 as u32);
@@ -106,7 +106,7 @@ impl LocalPlaces {
             true => Entry::Entered(PlaceId(first.into())),
             false => self.search(key, first, me)?,
         };
-        let claims = entry == Entry::Full && turn == Turn::Claim;
+        let claims = entry == Entry::Full && turn == TurnRule::Claim;
         if claims || claimant == me {
             // Losing this race, or having no room for the variable, only costs fairness.
             let new = if claims { me } else { 0 };

@@ -21,7 +21,7 @@ pub(crate) struct PlaceId(pub(crate) u64);
 /// How a caller treats the turn, which a process claims when it has waited long. Without turns, a
 /// busy process would take back every place that it frees before any other could.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(crate) enum TurnRule {
     /// Take a free place, whoever is waiting.
     Ignore,
     /// Leave free places to the process that has the turn, if any has.
@@ -34,7 +34,7 @@ pub(crate) enum Turn {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Attempt {
     pub(crate) key: KeyId,
-    pub(crate) turn: Turn,
+    pub(crate) turn: TurnRule,
     /// A place that was freed a moment ago, and is worth trying first.
     pub(crate) hint: Option<PlaceId>,
 }

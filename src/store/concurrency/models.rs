@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use loom::thread;
 
-use super::{Attempt, Entry, LocalPlaces, PlaceId, Turn};
+use super::{Attempt, Entry, LocalPlaces, PlaceId, TurnRule};
 use crate::{
     ManualClock,
     store::Settings,
@@ -23,7 +23,7 @@ fn open(size: u32) -> Arc<LocalPlaces> {
 }
 
 fn enter(places: &LocalPlaces) -> Option<PlaceId> {
-    match places.enter(Attempt { key: KEY, turn: Turn::Ignore, hint: None }).unwrap() {
+    match places.enter(Attempt { key: KEY, turn: TurnRule::Ignore, hint: None }).unwrap() {
         Entry::Entered(place) => Some(place),
         _ => None,
     }
@@ -79,7 +79,7 @@ fn a_place_that_is_freed_during_a_scan_is_not_lost() {
         let scanned = enter(&places);
         leaver.join().unwrap();
         // With no good guess, so that only the summary and a scan can find the place.
-        let again = Attempt { key: KEY, turn: Turn::Ignore, hint: Some(PlaceId(9)) };
+        let again = Attempt { key: KEY, turn: TurnRule::Ignore, hint: Some(PlaceId(9)) };
         assert!(scanned.is_some() != matches!(places.enter(again).unwrap(), Entry::Entered(_)));
     });
 }
@@ -89,7 +89,7 @@ fn a_scan_is_not_refused_by_one_holder_who_moves_ahead_of_it() {
     explore_without_stale_loads(2, || {
         let places = open(2);
         let held = enter(&places).unwrap();
-        let at = |index| Attempt { key: KEY, turn: Turn::Ignore, hint: Some(PlaceId(index)) };
+        let at = |index| Attempt { key: KEY, turn: TurnRule::Ignore, hint: Some(PlaceId(index)) };
         let mover = spawn(&places, move |places| {
             places.leave(KEY, held);
             places.enter(at(1)).unwrap()

@@ -67,7 +67,7 @@ use crate::{
     },
 };
 
-/// One limiter in a local store, or one view of it under other numbers.
+/// One limiter in a local store, or one `with_rate` view of it.
 pub(crate) struct Local {
     shared: Arc<Shared>,
     limits: SmallVec<[Limit; 1]>,
@@ -206,7 +206,8 @@ impl Shared {
             log::warn!(
                 target: "tidegate",
                 "{} has no memory for more keys, so new keys share budgets and may be refused \
-                 early; raise max_memory, or make room for the store",
+                 early; raise max_memory or, if the store is smaller than that, the size of /dev/shm \
+                 or whatever else holds it",
                 self.label()
             );
         }

@@ -1,4 +1,5 @@
-//! One stack of limits in Redis, and the loop that gets a call on its keys through.
+//! One stack of limits in Redis. It sends a call, and sends it again if the script shows that this
+//! process's copy of the rates and pauses was stale.
 
 use std::{
     sync::{Arc, LazyLock, OnceLock},

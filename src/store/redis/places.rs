@@ -21,7 +21,7 @@ use crate::{
     Error, OnStoreError, Result,
     store::{
         Pending, Settings,
-        concurrency::{self, Entry, LocalPlaces, PlaceId, RemotePlaces, Turn},
+        concurrency::{self, Entry, LocalPlaces, PlaceId, RemotePlaces, TurnRule},
     },
     sys::{
         clock::Clock,
@@ -204,9 +204,9 @@ impl RemotePlaces for RedisPlaces {
                 }
             }
             let verb = match turn {
-                Turn::Ignore => Verb::EnterIgnoringTurn,
-                Turn::Respect => Verb::EnterRespectingTurn,
-                Turn::Claim => Verb::EnterOrClaimTurn,
+                TurnRule::Ignore => Verb::EnterIgnoringTurn,
+                TurnRule::Respect => Verb::EnterRespectingTurn,
+                TurnRule::Claim => Verb::EnterOrClaimTurn,
             };
             let reply = self.run(key, verb, &[id]).await;
             let admitted = reply.map(|it| it == 1).or_else(|it| self.admits_without_redis(&it));

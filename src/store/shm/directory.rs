@@ -12,7 +12,7 @@ use std::{
 use tempfile::NamedTempFile;
 
 use super::{
-    file::{self, Hold, StoreFile, error},
+    file::{self, FileLock, StoreFile, error},
     header::{Header, PAGE},
     name::Name,
     os,
@@ -22,8 +22,9 @@ use crate::{Error, Result};
 const STORE: &str = ".store";
 /// Ends the name of a file whose header is still being written.
 const DRAFT: &str = ".draft";
-/// Ends the name of the file that a keeper locks. See `python/tidegate/_sharing/keeper.py`.
-const KEEPER: &str = ".keeper";
+/// Ends the name of the file that a resource tracker locks. See
+/// `python/tidegate/_sharing/resource_tracker.py`.
+const TRACKER: &str = ".tracker";
 /// How often creation starts again because somebody removed the file meanwhile.
 const ATTEMPTS: usize = 100;
 
@@ -36,7 +37,7 @@ pub(super) struct Directory {
 struct Entry {
     path: PathBuf,
     boot: u64,
-    /// `None` for a draft, or a keeper's file.
+    /// `None` for a draft, or a resource tracker's file.
     name: Option<Name>,
 }
 
@@ -46,7 +47,7 @@ impl Entry {
         let boot = u64::from_str_radix(boot, 16).ok().filter(|_| boot.len() == 16)?;
         let name = match rest.strip_suffix(STORE) {
             Some(name) => Some(Name::parse(name).ok()?),
-            None => (rest.ends_with(DRAFT) || rest.ends_with(KEEPER)).then_some(None)?,
+            None => (rest.ends_with(DRAFT) || rest.ends_with(TRACKER)).then_some(None)?,
         };
         Some(Self { path, boot, name })
     }
@@ -102,7 +103,7 @@ impl Directory {
             // If all of its users were killed, its budgets ended with them.
             os::remove_if_unused(&path);
         }
-        StoreFile::open(&path, self.boot, hold(name, is_user))
+        StoreFile::open(&path, self.boot, lock(name, is_user))
     }
 
     /// Makes a store's file, or opens the one that a racer made. A file gets its name only when it
@@ -121,7 +122,7 @@ impl Directory {
                     _ => Err(error(&path, lost.error)),
                 },
             });
-            if let Some(file) = StoreFile::open(&path, self.boot, hold(name, true))? {
+            if let Some(file) = StoreFile::open(&path, self.boot, lock(name, true))? {
                 if let Ok(Some(_)) = made
                     && let Some(user) = os::user_of_unlinked(&path)
                 {
@@ -143,7 +144,7 @@ impl Directory {
     ) -> Result<()> {
         self.sweep();
         let draft = self.draft(header).map_err(|cause| error(path, cause))?;
-        let file = StoreFile::open(draft.path(), self.boot, Hold::Nothing)?;
+        let file = StoreFile::open(draft.path(), self.boot, FileLock::None)?;
         fill(file.ok_or_else(|| error(path, "its draft was removed"))?)?;
         draft.persist(path).map(drop).map_err(|lost| error(path, lost.error))
     }
@@ -196,11 +197,11 @@ impl Directory {
     }
 }
 
-fn hold(name: &Name, is_user: bool) -> Hold {
+fn lock(name: &Name, is_user: bool) -> FileLock {
     match (name.is_automatic(), is_user) {
-        (false, _) => Hold::Lock,
-        (true, true) => Hold::Lease,
-        (true, false) => Hold::Nothing,
+        (false, _) => FileLock::Shared,
+        (true, true) => FileLock::Lease,
+        (true, false) => FileLock::None,
     }
 }
 

@@ -18,7 +18,7 @@ use std::{
 use super::{
     arena::Arena,
     catalog,
-    file::{Hold, StoreFile, error},
+    file::{FileLock, StoreFile, error},
     header::{FirstPage, Header, PAGE},
     map, os,
     registry::{self, Address},
@@ -110,7 +110,8 @@ impl Directory {
                 })?,
             }
             is_new = true;
-            let arena = StoreFile::open(&path, self.boot, Hold::Lock)?.map(map).transpose()?;
+            let arena =
+                StoreFile::open(&path, self.boot, FileLock::Shared)?.map(map).transpose()?;
             Ok(arena.map(|mut arena| {
                 arena.is_durable = true;
                 arena
@@ -193,7 +194,7 @@ impl Directory {
         draft.rewind()?;
         draft.write_all(&header.resumed_at(time).sealed(self.boot))?;
 
-        let file = StoreFile::open(&self.path.join(DRAFT), self.boot, Hold::Nothing)?;
+        let file = StoreFile::open(&self.path.join(DRAFT), self.boot, FileLock::None)?;
         let arena = Arc::new(map(file.ok_or_else(|| self.unknown())?)?);
         Arena::repair(&arena)?;
         arena.flush()?;

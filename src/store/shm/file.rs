@@ -27,10 +27,10 @@ pub(super) struct StoreFile {
 
 /// How a process shows that it uses a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Hold {
-    Nothing,
+pub(super) enum FileLock {
+    None,
     /// A lock that keeps sweeps away.
-    Lock,
+    Shared,
     /// A [`Lease`], whose last holder removes the file.
     Lease,
 }
@@ -41,11 +41,11 @@ pub(super) fn error(path: &Path, why: impl Into<Cause>) -> Error {
 
 impl StoreFile {
     /// Opens the file, if there is one.
-    pub(super) fn open(path: &Path, boot: u64, hold: Hold) -> Result<Option<Self>> {
+    pub(super) fn open(path: &Path, boot: u64, lock: FileLock) -> Result<Option<Self>> {
         let open = || -> io::Result<Self> {
-            let lease = (hold == Hold::Lease).then(|| Lease::take(path)).transpose()?;
+            let lease = (lock == FileLock::Lease).then(|| Lease::take(path)).transpose()?;
             let file = os::open_private(path)?;
-            if hold == Hold::Lock {
+            if lock == FileLock::Shared {
                 os::mark_in_use(&file);
             }
             let descriptor = Descriptor::new(file)?;
