@@ -318,7 +318,7 @@ impl Shared {
                 second(now.saturating_add(u64::from(self.refill_seconds.max(1)) * SECOND)) << 32
                     | slots,
             ),
-            (_, taken) => (taken < most).then_some(word + slots),
+            (_, taken) => (taken < most).then_some(word.saturating_add(slots)),
         };
         self.record_to_write().headroom_taken.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
