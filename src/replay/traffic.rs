@@ -180,8 +180,9 @@ impl Traffic {
         // A second pass follows one period behind, so the requests in between need no memory.
         let mut expiring = self.requests.merge()?;
         self.for_each_request(progress, |Request { time, client }| {
-            let expired_by = time.saturating_sub(period.as_nanos() as u64);
-            while let Some(expired) = expiring.next_until(expired_by)? {
+            while let Some(expired_by) = time.checked_sub(period.as_nanos() as u64)
+                && let Some(expired) = expiring.next_until(expired_by)?
+            {
                 windows[expired.client as usize].count -= 1;
             }
             let window = &mut windows[client as usize];
