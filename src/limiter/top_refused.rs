@@ -93,9 +93,12 @@ impl Core {
         let is_on_disk = self.hooks().is_some_and(|hooks| hooks.host_list.is_some());
         let memory = match &self.declared().backend {
             Backend::Remote(store) if record_keys => return store.note_refused(&text()),
-            _ if !record_keys && !may_be_address(key) => return,
-            Backend::Local(local) if record_keys || !is_on_disk => Some(local),
-            _ => self.host_memory(),
+            // Opening a list makes it, so a key that will not be kept opens none.
+            Backend::Local(local) if record_keys || !is_on_disk => {
+                Some(local).filter(|local| local.has_shared_words() || is_kept())
+            }
+            _ if is_kept() => self.host_memory(),
+            _ => None,
         };
         // A store with no room for the list still limits.
         if let (Some(Ok(list)), now) = (memory.map(HeavyHitters::open), self.clock.now())

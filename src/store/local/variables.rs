@@ -1,7 +1,10 @@
 //! Storage that other layers build on: small numbers for each key that expire, and one block of
 //! words for the whole limiter. Resets leave both alone.
 
-use std::{path::Path, sync::atomic::AtomicU64};
+use std::{
+    path::Path,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use super::{Local, table::Access};
 use crate::{
@@ -69,6 +72,11 @@ impl Local {
         words
             .and_then(|words| words.get(..count))
             .ok_or_else(|| self.shared.no_room("the most refused keys"))
+    }
+
+    /// Whether [`Self::shared_words`] has been called. `Relaxed`: the answer guards no data.
+    pub(crate) fn has_shared_words(&self) -> bool {
+        self.shared.record().words.load(Relaxed) != 0
     }
 
     /// The directory that holds the store's file, if it has one.
