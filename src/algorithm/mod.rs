@@ -195,7 +195,8 @@ pub(crate) trait Algorithm {
     }
 
     /// Loads the state and *then* reads the clock. A reading from before the load could be older
-    /// than the state, and would refuse wrongly or date a charge too early.
+    /// than the state, and would refuse wrongly or date a charge too early. (A sliding window can
+    /// tell from its state when that has happened, which its fast path relies on.)
     ///
     /// `None` means that the slot has passed to another key, or that the clock gave no answer.
     fn observe<'a>(

@@ -90,7 +90,8 @@ impl Sliding {
                 return Latest::Refused;
             }
             let is_simple = match used {
-                0 => !self.is_durable(cell),
+                // A later caller's permit may have been refunded.
+                0 => count.expiry <= expiry && !self.is_durable(cell),
                 _ => self.extends(count.expiry, seen),
             };
             if is_simple {

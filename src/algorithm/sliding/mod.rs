@@ -184,8 +184,8 @@ impl Sliding {
         cell.is_durable() && self.period > WRITE_BACK / 2
     }
 
-    /// Points the slot past a block whose history has moved. The mover does so, and so does anyone
-    /// who finds the move unfinished. False means that the new block may not be on disk yet.
+    /// Points the slot past a block whose history has moved. Anyone who finds the move unfinished
+    /// does so. False means that the new block may not be on disk yet.
     #[inline(never)]
     fn finish_move<'a>(&self, cell: &impl Cell<'a>, state: State, moved: Word, seen: u64) -> bool {
         let is_durable = self.is_durable(cell);
@@ -193,9 +193,12 @@ impl Sliding {
         if is_durable && forwards(moved, seen + self.period) {
             return false;
         }
-        cell.replace(state, State::from_link(to));
+        let (old, new) = (state.link().and_then(|it| cell.block(it)), cell.block(to));
+        // Only a corrupt move is to a block that is no larger, and it could lead round in a circle.
+        let grows = old.zip(new).is_some_and(|(old, new)| new.entries.len() > old.entries.len());
+        cell.replace(state, if grows { State::from_link(to) } else { State::EMPTY });
         // On disk the slot may still link to the old block, so there it is left to expire.
-        if let (Some(old), false) = (state.link().and_then(|it| cell.block(it)), is_durable) {
+        if let (Some(old), false) = (old, is_durable) {
             old.replace_head(moved, Word::FREE);
         }
         true
@@ -273,7 +276,7 @@ impl Sliding {
         let moved =
             Word::moved(link, observed.expiry + if is_durable { 2 * WRITE_BACK } else { 0 });
         // This swap is the commit. It shows that the copy is whole, and ends the old block's use.
-        if !ring.block.replace_head(ring.head, moved) {
+        if is_durable && !ring.write_snapshot() || !ring.block.replace_head(ring.head, moved) {
             larger.free();
             return false;
         }

@@ -155,12 +155,25 @@ impl<'a> Ring<'a> {
         self.block.replace_head(self.head, Word::FREE)
     }
 
-    /// Leaves the head among the entries of a block that has just been given the head `moved`, so
-    /// that a repair can undo the move. It goes next to the header, and so on the same page.
+    /// Prepares a block for a repair that undoes its move, once its head has become `moved`. The old
+    /// head, which [`Self::write_snapshot`] has copied, and the base trade places with the first two
+    /// entries. Those are on the header's page, and no other snapshot is needed to count right.
     pub(super) fn keep_head(self, base: usize, moved: Word) {
-        let front = usize::from(self.index(base) == 0);
-        let snapshot = Word::new(self.head.expiry(), self.head.total(), self.generation);
-        self.block.write_entry(self.index(self.length()), self.block.entry(front), moved);
-        self.block.write_entry(front, snapshot, moved);
+        let trade = |front: usize, other: usize| {
+            let (displaced, kept) = (self.block.entry(front), self.block.entry(other));
+            self.block.write_entry(front, kept, moved);
+            self.block.write_entry(other, displaced, moved);
+        };
+        let (head, base) = (self.index(self.length()), self.index(base));
+        // The ring is full, so the spare entry is just before the base.
+        match base {
+            0 => trade(1, head),
+            1 => {}
+            2 => trade(0, base),
+            _ => {
+                trade(0, head);
+                trade(1, base);
+            }
+        }
     }
 }

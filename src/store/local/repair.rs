@@ -44,6 +44,9 @@ pub(crate) fn repair(memory: Arc<dyn Memory>) {
         }
     }
 
+    // A key may now be in two slots. Every search must find the newer, so all start on one level.
+    root.fullest_level.store((root.level_count() as u64).saturating_sub(1), Relaxed);
+
     let mut pinned = BTreeSet::new();
     for slot in space.slots(root) {
         let old = slot.load();

@@ -1,7 +1,7 @@
 //! A slot, which keys take in turn, and the [`Cell`] through which an algorithm uses one.
 //!
 //! Loads are `Acquire` and swaps `AcqRel`, so whoever sees a state also sees the block that it
-//! links to, and reads the clock no earlier than its writer did.
+//! links to. If it then reads the clock, that is no earlier than its writer did.
 
 use super::{Shared, table::Access};
 use crate::{
@@ -255,6 +255,10 @@ impl<'a, F: Fn(State) -> bool + Copy> Cell<'a> for Filtered<'a, F> {
 
     fn block(&self, link: Link) -> Option<Block<'a>> {
         self.cell.block(link)
+    }
+
+    fn is_durable(&self) -> bool {
+        self.cell.is_durable()
     }
 
     #[inline(always)]

@@ -102,6 +102,7 @@ impl Local {
     pub(crate) fn take(&self, key: KeyId, cost: u64) -> Option<(Reading, u64)> {
         let record = self.shared.record();
         let ([limit], false) = (&*self.limits, record.may_be_paused()) else { return None };
+        // `Relaxed`, and before the charge: a stale stamp only voids the refund.
         let reset_stamp = record.reset_stamp.load(Relaxed);
         if let Some(reading) = self.attempt_credit(key, cost) {
             return Some((reading, reset_stamp));

@@ -174,6 +174,7 @@ impl Local {
         else {
             return None;
         };
+        // `Relaxed`, and before the charge: a stale stamp only voids the refund.
         let reset_stamp = self.shared.record().reset_stamp.load(Relaxed);
         let (cell, next_cell) = (self.cell(first, key).ok()?, self.cell(second, key).ok()?);
         cell.prefetch_block();

@@ -108,3 +108,15 @@ fn a_refund_during_a_roll_over_frees_no_other_permit() {
         assert_accounts_for(model, key, vec![first.unwrap(), second.unwrap()]);
     });
 }
+
+#[test]
+fn a_caller_who_stalls_past_a_refunded_call_is_not_dated_before_it() {
+    explore_each([window(1)], 2, |model, key| {
+        model.admit(key, 1);
+        let (taken, _) = model.at(900).race(
+            move |it| it.take(key, 1),
+            |it| it.settle(key, &it.at(1_100).decide(key, &[1], Mode::TAKE), 0),
+        );
+        assert_eq!(model.at(2_000).peek(key).remaining, 1 - taken);
+    });
+}
