@@ -142,8 +142,8 @@ impl Directory {
         lock.lock()?;
         let result = self.replace(create);
         _ = fs::remove_file(self.path.join(DRAFT));
-        // Closing would not do: another thread may have forked meanwhile.
-        lock.unlock()?;
+        // Closing may not do: another thread may have forked meanwhile. Wine unlocks, and then fails.
+        _ = lock.unlock();
         result
     }
 
@@ -176,7 +176,8 @@ impl Directory {
 
     /// Makes the draft a sound copy of an earlier boot's store, on this boot's clock.
     fn carry_over(&self, mut old: File, header: Header, mut draft: File) -> Result<File, Failure> {
-        if let Err(fs::TryLockError::WouldBlock) = old.try_lock() {
+        // On Windows its users take no lock, and ours would keep others from reading its header.
+        if cfg!(unix) && matches!(old.try_lock(), Err(fs::TryLockError::WouldBlock)) {
             let why = "another host, or a container with another boot or clock, has it open";
             return Err(io::Error::other(why).into());
         }
