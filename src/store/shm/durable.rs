@@ -101,8 +101,10 @@ impl Directory {
     fn attach(&self, create: Option<u64>) -> Result<Arc<Arena>> {
         let (path, mut is_new) = (self.path.join(STORE), false);
         let arena = registry::get_or_open(Address::File(path.clone()), || {
-            match self.find()? {
-                Some((_, header)) if header.is_current(self.boot) => {}
+            // The file is closed at once, since Windows may not replace one that is open.
+            let found = self.find()?.map(|(_, header)| header);
+            match found {
+                Some(header) if header.is_current(self.boot) => {}
                 None if create.is_none() => return Ok(None),
                 _ => self.prepare(create).map_err(|cause| match cause {
                     Failure::Io(cause) => error(&path, cause),
