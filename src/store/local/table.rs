@@ -32,6 +32,10 @@ const OPEN: usize = if MODEL { WIDTH } else { WIDTH - 1 };
 /// How long an expired slot counts as [`Vacancy::Recent`], in nanoseconds.
 const RECENT: u64 = if MODEL { 0 } else { SECOND };
 
+/// How often a caller tries to insert a key. Races come nowhere near it, but in a corrupt file a
+/// block can overlap the table, and then each attempt erases its own claim.
+const MOST_INSERTIONS: u32 = 10_000;
+
 /// What a caller may do to a key that has no slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
@@ -169,6 +173,7 @@ impl Shared {
         mut missed: bool,
         attempt: &impl Fn(&SlotRef) -> Option<Done<R>>,
     ) -> Result<Ran<R>, Full> {
+        let mut insertions = 0;
         loop {
             let root =
                 if access == Access::Read { self.space.root() } else { self.space.make_root() };
@@ -198,7 +203,11 @@ impl Shared {
                     attempt(&nowhere)
                         .map(|it| Ran { result: it.result, overflowed: state != State::EMPTY })
                 }
-                (_, root) => self.insert(root.ok_or(Full)?, hash, access, limit, attempt)?,
+                (_, root) => {
+                    insertions += 1;
+                    let root = root.filter(|_| insertions <= MOST_INSERTIONS).ok_or(Full)?;
+                    self.insert(root, hash, access, limit, attempt)?
+                }
             };
             if let Some(ran) = ran {
                 return Ok(ran);
