@@ -396,6 +396,8 @@ def test_a_frozen_redis_does_not_block_the_event_loop(redis):
 
 
 def test_a_blocked_thread_answers_ctrl_c():
+    # A shell starts background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     limiter = ConcurrencyLimiter(1)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with limiter, pytest.raises(KeyboardInterrupt), limiter:
