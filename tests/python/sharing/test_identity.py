@@ -209,7 +209,8 @@ def test_each_test_run_in_a_child_process_starts_fresh(write, python, method):
         def test(done):
             import factory, limits
             app = factory.create_app()
-            print(factory.status(app), limits.limiter.allow(), flush=True)
+            sys.stdout.write(f"{factory.status(app)} {limits.limiter.allow()}\\n")
+            sys.stdout.flush()
             done.wait(100)
 
         def run(done):
