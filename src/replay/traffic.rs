@@ -133,9 +133,8 @@ impl Traffic {
         policies: &[Policy],
         mut progress: impl FnMut(u64) -> Result<(), E>,
     ) -> Result<Vec<bool>, E> {
-        let slides = |it: &Policy| matches!(it, Policy::SlidingWindow(_) | Policy::SlidingLog(_));
         let is_long = |it: &Policy| it.rate().period() > Duration::from_secs(60);
-        let tells_apart = policies.iter().all(slides) && policies.iter().any(is_long);
+        let tells_apart = policies.iter().all(Policy::is_sliding) && policies.iter().any(is_long);
         let mut may_be_refused = vec![!tells_apart; self.clients.len()];
         for rate in policies.iter().map(Policy::rate).filter(|_| tells_apart) {
             // A window holds a permit for at most two periods, in which a client makes at most twice

@@ -93,8 +93,7 @@ struct Loaded<'a> {
 
 #[inline(always)]
 fn ring_at<'a>(cell: &impl Cell<'a>, link: Link) -> Option<Ring<'a>> {
-    let (block, generation) = (cell.block(link)?, link.generation);
-    Some(Ring { block, generation, head: block.head_of(generation) })
+    Some(Ring::load(cell.block(link)?, link.generation))
 }
 
 #[inline(always)]

@@ -17,10 +17,7 @@ pub(super) const MOST_MOVES: usize = 8;
 /// Follows a history to the last block that reached the disk, and mends that. Returns a link to it,
 /// or `None` if there is no history.
 pub(crate) fn repair<'a>(link: Link, block: impl Fn(Link) -> Option<Block<'a>>) -> Option<Link> {
-    let ring = |link: Link| {
-        let (block, generation) = (block(link)?, link.generation);
-        Some(Ring { block, generation, head: block.head_of(generation) })
-    };
+    let ring = |link: Link| Some(Ring::load(block(link)?, link.generation));
     let mut last = (link, ring(link)?);
     for _ in 0..MOST_MOVES {
         let Status::Moved(to) = last.1.head.status() else { break };

@@ -34,6 +34,11 @@ pub(super) fn head(expiry: u64, total: u64, oldest: usize, length: usize) -> Wor
 
 impl<'a> Ring<'a> {
     #[inline(always)]
+    pub(super) fn load(block: Block<'a>, generation: u64) -> Self {
+        Self { block, generation, head: block.head_of(generation) }
+    }
+
+    #[inline(always)]
     pub(super) fn length(self) -> usize {
         self.head.low() as usize & 0x3FFF
     }

@@ -243,8 +243,8 @@ impl Local {
         policies: &[Policy],
         clock: &Clock,
     ) -> Result<Self> {
-        let slides = |it: &Policy| matches!(it, Policy::SlidingWindow(_) | Policy::SlidingLog(_));
-        let space = Space::private(max_memory, policies.iter().any(slides), policies.len() == 1);
+        let has_history = policies.iter().any(Policy::is_sliding);
+        let space = Space::private(max_memory, has_history, policies.len() == 1);
         let shared = Shared::new(space, name, policies, clock)?;
         let algorithms = algorithms(policies, shared.epoch())?;
         Ok(Self::declare(shared, policies, algorithms))

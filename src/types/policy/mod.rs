@@ -45,6 +45,10 @@ pub enum Policy {
 }
 
 impl Policy {
+    pub(crate) fn is_sliding(&self) -> bool {
+        matches!(self, Self::SlidingWindow(_) | Self::SlidingLog(_))
+    }
+
     /// The declared rate.
     pub fn rate(&self) -> Rate {
         match *self {

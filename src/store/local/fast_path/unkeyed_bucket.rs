@@ -48,7 +48,7 @@ impl Local {
     fn own_moment(&self, bucket: &TokenBucket, now: u64) -> Option<Moment> {
         let at =
             Moment { source: RateSource::Set(OWN_RATE), ..Moment::new(now, bucket.declared()) };
-        self.shared.record().is_untouched().then_some(at)
+        self.is_untouched().then_some(at)
     }
 
     #[cold]

@@ -1,13 +1,13 @@
 //! The cycle counter beside clocks that misbehave.
 
 use super::*;
+use crate::types::rate::SECOND;
 
 impl Anchor {
     fn now(&self, source: &impl Source) -> u64 {
         self.extrapolate(source).unwrap_or_else(|elapsed| self.renew(source, elapsed))
     }
 }
-use crate::types::rate::SECOND;
 
 /// How far a reading may trail the OS clock, in nanoseconds.
 const LAG: u64 = 1_000;
