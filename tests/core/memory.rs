@@ -98,8 +98,8 @@ fn a_stack_counts_the_refusals_that_come_from_overflow() {
 
 #[test]
 fn a_flooded_limiter_can_still_pause_its_flooders() {
-    let (limiter, _) = capped("5/hour", 4 << 20);
-    (0..300_000).for_each(|key| _ = limiter.allow(key));
+    let (limiter, _) = capped("5/hour", 1 << 20);
+    (0..100_000).for_each(|key| _ = limiter.allow(key));
     assert!(overflowed(&limiter) > 0);
     (0..100).for_each(|key| limiter.pause(secs(60), key).unwrap());
 }
