@@ -37,6 +37,8 @@ pub(crate) const OWN_META: u32 = State::new(Kind::TunedBucket, OWN_RATE as u64, 
 /// Its expiry counts steps of 2^45 ns, which is ten hours.
 const EXPIRY_SHIFT: u32 = 45;
 const LAST_EXPIRY: u64 = (1 << 16) - 1;
+/// A rate of zero never refills, so under it a state is kept for this long after the key's last call.
+const KEPT_AT_ZERO: u64 = 2 * DAY;
 
 /// How many groups of buckets have a grace period of their own.
 pub(crate) const GRACE_CLASSES: usize = 32;
@@ -62,13 +64,18 @@ pub(super) fn expiry(state: State) -> u64 {
     match (state.kind(), state.extra() / SET_RATES as u64) {
         (Kind::TunedBucket, LAST_EXPIRY) => u64::MAX,
         (Kind::TunedBucket, steps) => steps << EXPIRY_SHIFT,
-        _ => match Rounded::of(state) {
-            Rounded { mantissa, exponent } if exponent > LINGERS => {
-                let lingers = Rounded { mantissa: mantissa + 1, exponent: exponent - LINGERS };
-                time(state).saturating_add(lingers.nanos())
-            }
-            _ => time(state),
-        },
+        _ => time(state).saturating_add(lingers(state)),
+    }
+}
+
+/// For how many nanoseconds after its time a [`Kind::Bucket`] still matters.
+#[inline]
+fn lingers(state: State) -> u64 {
+    match Rounded::of(state) {
+        Rounded { mantissa, exponent } if exponent > LINGERS => {
+            Rounded { mantissa: mantissa + 1, exponent: exponent - LINGERS }.nanos()
+        }
+        _ => 0,
     }
 }
 
@@ -282,16 +289,45 @@ impl Scale {
             RateSource::DeclaredBesideSet => {
                 State { word, meta: meta | State::new(Kind::Empty, BESIDE_SET, 0).meta }
             }
-            RateSource::Set(index) => tuned(credit, index, at),
+            RateSource::Set(index) => {
+                let steps = self.needed_until(credit, at).div_ceil(1 << EXPIRY_SHIFT);
+                let extra = steps.min(LAST_EXPIRY) * SET_RATES as u64 + u64::from(index);
+                State::new(Kind::TunedBucket, extra, credit)
+            }
         }
     }
 
-    /// Stores a converted state, so that the key refills at this limit's rate from now on, even if
-    /// it is refused. False means that the state has changed.
+    /// Until when a state that holds `credit` matters, under a set rate.
+    #[inline(never)]
+    fn needed_until(&self, credit: u64, at: Moment) -> u64 {
+        let (declared, in_force) = (Line::new(self.declared()), Line::new(at.tuning));
+        let lingers = declared.credit(lingers(State { word: 0, meta: self.encoding.meta }));
+        let last = credit.saturating_add(lingers);
+        let nanos = match last.saturating_sub(in_force.credit(at.now)) {
+            left @ 1.. if in_force.is_flat() => {
+                declared.until(0, left).saturating_add(KEPT_AT_ZERO)
+            }
+            _ => in_force.until(at.now, last),
+        };
+        at.now.saturating_add(nanos)
+    }
+
+    /// Whether the table would forget a state too soon, because the rate has been lowered.
+    #[inline(always)]
+    pub(super) fn expires_early(&self, Stored { state, credit, .. }: Stored, at: Moment) -> bool {
+        matches!(at.source, RateSource::Set(index) if index != OWN_RATE)
+            && credit > 0
+            && self.needed_until(credit, at) > expiry(state).max(at.now)
+    }
+
+    /// Stores a state that was converted or expires early, so that even a key that is refused
+    /// refills at this limit's rate from now on. False means that the state has changed.
     #[inline(always)]
     pub(super) fn keep<'a>(&self, stored: Stored, at: Moment, cell: &impl Cell<'a>) -> bool {
         let Stored { state, credit, converted } = stored;
-        !converted || !cell.is_own() || cell.replace(state, self.write(credit, state, at))
+        !(converted || self.expires_early(stored, at))
+            || !cell.is_own()
+            || cell.replace(state, self.write(credit, state, at))
     }
 
     /// Replaces the credit by `change` of it, unless that is `None` or nothing is spent.
@@ -311,22 +347,10 @@ impl Scale {
     pub(super) fn grace(&self, old: Tuning, tuning: Tuning) -> Option<Grace> {
         let line = Line::new(tuning);
         let own = grace_class(State { word: 0, meta: self.encoding.meta })?;
-        // A rate of zero never refills. A key that is silent through a day of it may start full.
-        let refill = if line.is_flat() {
-            DAY
-        } else {
-            Line { offset: 0, ..line }.until(0, self.encoding.depth)
-        };
+        let refill = Line { offset: 0, ..line }.until(0, self.encoding.depth);
         // Twice and an hour, for debts that a reservation or an excess has taken past empty.
-        let nanos = refill.saturating_mul(2).max(HOUR);
+        let nanos = if line.is_flat() { KEPT_AT_ZERO } else { refill.saturating_mul(2).max(HOUR) };
         (line.slope < self.slope.max(Line::new(old).slope))
             .then_some(Grace { classes: [own, 0], nanos })
     }
-}
-
-#[inline(never)]
-fn tuned(credit: u64, index: u8, at: Moment) -> State {
-    let expiry = at.now.saturating_add(Line::new(at.tuning).until(at.now, credit));
-    let steps = expiry.div_ceil(1 << EXPIRY_SHIFT).min(LAST_EXPIRY);
-    State::new(Kind::TunedBucket, steps * SET_RATES as u64 + u64::from(index), credit)
 }

@@ -156,7 +156,17 @@ impl Algorithm for WarmUp {
 
     #[inline(always)]
     fn confirm<'a>(&self, observed: &Observation, cell: &impl Cell<'a>) -> bool {
-        self.scale.keep(observed.turn.stored, observed.turn.at, cell)
+        let Turn { stored, at, .. } = observed.turn;
+        if self.scale.expires_early(stored, at) {
+            // The two states expire together. Its value stays, so this changes no decision.
+            cell.update_second(|old| {
+                let second = self.scale.read(old, at, cell);
+                self.scale
+                    .expires_early(second, at)
+                    .then(|| self.scale.write(second.credit, old, at))
+            });
+        }
+        self.scale.keep(stored, at, cell)
     }
 
     fn wait(&self, observed: &Observation, cost: u64) -> u64 {

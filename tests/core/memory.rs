@@ -161,3 +161,51 @@ fn a_slowed_bucket_is_not_forgotten_at_the_time_when_it_would_have_been_full() {
     (0..20_000).for_each(|key| _ = limiter.allow(key));
     assert_eq!(limiter.peek("drained").remaining(), 2);
 }
+
+/// Lets half a day pass, in which other keys take every slot that the table thinks is free.
+fn pass_half_a_day(limiter: &KeyedLimiter, clock: &ManualClock) {
+    clock.advance(secs(43_190));
+    (0..8_000).for_each(|key| _ = limiter.pause(secs(1), key));
+    clock.advance(secs(10));
+}
+
+#[test]
+fn a_key_that_keeps_calling_at_a_rate_of_zero_keeps_what_it_spent() {
+    let (limiter, clock) = capped(TokenBucket::new(rate("100/minute")), LEAST_MEMORY);
+    assert!(limiter.allow_n("drained", 90));
+    limiter.set_rate(&[rate("0/minute")]).unwrap();
+    for _ in 0..10 {
+        pass_half_a_day(&limiter, &clock);
+        assert!(!limiter.allow("drained"));
+    }
+    limiter.set_rate(&[rate("100/minute")]).unwrap();
+    assert_eq!(limiter.peek("drained").remaining(), 10);
+}
+
+#[test]
+fn a_refused_key_keeps_a_deep_debt_for_as_long_as_a_lower_rate_needs() {
+    let (limiter, clock) = capped(TokenBucket::new(rate("100/hour")), LEAST_MEMORY);
+    limiter.check("deep").settle(1_100).unwrap();
+    limiter.set_rate(&[rate("10/hour")]).unwrap();
+    for _ in 0..8 {
+        pass_half_a_day(&limiter, &clock);
+        assert!(!limiter.allow("deep"));
+    }
+    // 96 hours have paid off 960 of the 1,000 that it was below empty.
+    assert_eq!(limiter.peek("deep").retry_after().as_secs_f64().round(), 41.0 * 360.0);
+}
+
+#[test]
+fn a_key_that_keeps_calling_at_a_rate_of_zero_stays_warm() {
+    let (limiter, clock) = capped(WarmUp::new(rate("10/second"), secs(2)), LEAST_MEMORY);
+    let turn = || limiter.acquire("warm", None).unwrap().reset_after();
+    let (cold, warm) = (turn(), (0..40).map(|_| turn()).last().unwrap());
+    assert!(warm < cold / 2, "{warm:?} and {cold:?}");
+    limiter.set_rate(&[rate("0/second")]).unwrap();
+    for _ in 0..10 {
+        pass_half_a_day(&limiter, &clock);
+        assert!(!limiter.allow("warm"));
+    }
+    limiter.set_rate(&[rate("10/second")]).unwrap();
+    assert!(turn().abs_diff(warm) < warm / 100);
+}
