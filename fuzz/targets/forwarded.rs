@@ -37,14 +37,14 @@ use crate::{
 // Each line of the input is a line of the header, and the first also a setting and a peer.
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let forged: Vec<&[u8]> = input.split(|byte| *byte == b'\n').collect();
-    let proxy = Peer::parse(b"10.0.0.1");
+    let proxy = Peer::parse("10.0.0.1");
     let client = |proxies: &Proxies, peer, lines: &[&[u8]]| {
         let client = proxies.client(peer, lines.iter().copied());
         client.with_bytes(|key| assert_eq!(key, Some(client.to_string().as_bytes())));
         client
     };
 
-    let peer = Peer::parse(forged[0]);
+    let peer = Peer::parse(&String::from_utf8_lossy(forged[0]));
     assert_eq!(client(&Proxies::default(), peer, &forged), Client::new(parse_address(forged[0])));
     if let Ok(proxies) = Proxies::networks(str::from_utf8(forged[0])) {
         client(&proxies, peer, &forged);

@@ -15,37 +15,22 @@ const FORWARDING_HEADERS: [&str; 6] =
 /// Reads an address that may have a port, brackets or a zone. IPv4-mapped addresses become IPv4.
 #[inline]
 pub(crate) fn parse_address(text: &[u8]) -> Option<IpAddr> {
-    parse_plain_ipv4(text).map(IpAddr::V4).or_else(|| parse_any_address(text))
+    parse_text(str::from_utf8(text).ok()?)
 }
 
-/// Accepts what `Ipv4Addr::from_str` does, in a quarter of the instructions that all forms take.
 #[inline]
-fn parse_plain_ipv4(text: &[u8]) -> Option<Ipv4Addr> {
-    let (mut bits, mut dots, mut octet) = (0, 0, None::<u8>);
-    for byte in text {
-        match (byte, octet) {
-            (b'0'..=b'9', None) => octet = Some(byte - b'0'),
-            // A leading zero is refused, since other parsers read it as octal.
-            (b'0'..=b'9', Some(it @ 1..)) => {
-                octet = Some(it.checked_mul(10)?.checked_add(byte - b'0')?);
-            }
-            (b'.', Some(it)) if dots < 3 => {
-                (bits, dots, octet) = (bits << 8 | u32::from(it), dots + 1, None);
-            }
-            _ => return None,
-        }
-    }
-    (dots == 3).then_some(Ipv4Addr::from_bits(bits << 8 | u32::from(octet?)))
+fn parse_text(text: &str) -> Option<IpAddr> {
+    text.parse().ok().or_else(|| parse_with_extras(text)).as_ref().map(IpAddr::to_canonical)
 }
 
-#[inline(never)]
-fn parse_any_address(text: &[u8]) -> Option<IpAddr> {
-    let text = str::from_utf8(text.trim_ascii()).ok()?;
+#[cold]
+fn parse_with_extras(text: &str) -> Option<IpAddr> {
+    let text = text.trim_ascii();
     let address = match text.strip_prefix('[') {
         Some(rest) => without_zone(rest.split_once(']')?.0).parse(),
         None => without_zone(text).parse().or_else(|_| text.parse().map(|it: SocketAddr| it.ip())),
     };
-    address.ok().as_ref().map(IpAddr::to_canonical)
+    address.ok()
 }
 
 fn without_zone(text: &str) -> &str {
@@ -63,8 +48,8 @@ pub(crate) enum Peer {
 
 impl Peer {
     /// Reads WSGI's `REMOTE_ADDR`, or the host of ASGI's `client`.
-    pub(crate) fn parse(text: &[u8]) -> Self {
-        match (parse_address(text), text) {
+    pub(crate) fn parse(text: &str) -> Self {
+        match (parse_text(text), text.as_bytes()) {
             (Some(address), _) => Self::Address(address),
             // What gunicorn, Werkzeug, waitress and nginx report for a Unix socket, or its path.
             (_, b"" | b"<local>" | b"localhost" | b"unix:" | [b'/', ..]) => Self::UnixSocket,
@@ -211,18 +196,6 @@ mod tests {
         for octet in 0..=255 {
             let address = format!("{octet}.255.{}.{octet}", 255 - octet);
             assert_eq!(key(&address), address);
-        }
-    }
-
-    #[test]
-    fn plain_ipv4_is_read_as_the_standard_library_reads_it() {
-        let parts = ["", "0", "00", "01", "7", "10", "100", "255", "256", "1000", "1.2", "a", " 1"];
-        for (at, part) in (0..4).flat_map(|at| parts.map(|part| (at, part))) {
-            let mut octets = ["192", "0", "2", "1"];
-            octets[at] = part;
-            for text in [octets.join("."), octets[..3].join("."), part.into()] {
-                assert_eq!(parse_plain_ipv4(text.as_bytes()), text.parse().ok(), "{text}");
-            }
         }
     }
 

@@ -222,7 +222,7 @@ mod tests {
 
     fn client(proxies: &Proxies, peer: &str, lines: &[&str]) -> String {
         let lines = lines.iter().map(|line| line.as_bytes());
-        proxies.client(Peer::parse(peer.as_bytes()), lines).to_string()
+        proxies.client(Peer::parse(peer), lines).to_string()
     }
 
     #[test]
@@ -313,7 +313,7 @@ mod tests {
             ("", "", "", true),
         ] {
             let lines = [forwarded_for.as_bytes()].into_iter();
-            let client = proxies.client(Peer::parse(peer.as_bytes()), lines);
+            let client = proxies.client(Peer::parse(peer), lines);
             let found = client.looks_like_proxy(|name| name == other_header);
             assert_eq!(found, expected, "{peer} {forwarded_for} {other_header}");
         }
@@ -327,7 +327,7 @@ mod tests {
         let spaced = format!("6.6.6.6,{}6.6.6.7", " ".repeat(1 << 20));
         assert_eq!(client(&proxies, "10.0.0.1", &[&spaced]), "10.0.0.1");
         let endless = std::iter::repeat(&b"10.0.0.2"[..]);
-        assert_eq!(proxies.client(Peer::parse(b"10.0.0.1"), endless).to_string(), "10.0.0.2");
+        assert_eq!(proxies.client(Peer::parse("10.0.0.1"), endless).to_string(), "10.0.0.2");
     }
 
     #[test]

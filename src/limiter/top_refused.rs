@@ -101,7 +101,8 @@ impl Core {
             _ => None,
         };
         // A store with no room for the list still limits.
-        if let (Some(Ok(list)), now) = (memory.map(HeavyHitters::open), self.clock.now())
+        if let Some(Ok(list)) = memory.map(HeavyHitters::open)
+            && let now = self.clock.now()
             && !list.repeat(key, now)
             && is_kept()
         {

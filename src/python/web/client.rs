@@ -99,7 +99,7 @@ impl Clients {
 fn read_peer(peer: Option<Bound<'_, PyAny>>) -> Peer {
     let Some(peer) = peer.filter(|peer| !peer.is_none()) else { return Peer::UnixSocket };
     match peer.cast::<PyString>().map(|text| text.to_str()) {
-        Ok(Ok(text)) => Peer::parse(text.as_bytes()),
+        Ok(Ok(text)) => Peer::parse(text),
         _ => Peer::Unknown,
     }
 }
@@ -124,7 +124,7 @@ fn header_lines<'py>(
 }
 
 /// One half of a pair, which ASGI allows to be a list.
-#[inline]
+#[inline(always)]
 pub(super) fn part<'py>(pair: &Bound<'py, PyAny>, at: usize) -> PyResult<Bound<'py, PyAny>> {
     match pair.cast_exact::<PyTuple>() {
         Ok(pair) => pair.get_item(at),
