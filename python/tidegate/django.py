@@ -50,7 +50,7 @@ __all__ = [
     "limiter",
 ]
 
-_site = DjangoSite(None)
+_site = DjangoSite()
 # The settings that may be given as dotted paths, since settings.py cannot import the app's code.
 _IMPORTED = ("key_func", "on_breach", "on_refused")
 

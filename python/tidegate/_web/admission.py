@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# What `charge_fixed` returns, having charged nothing, while some client is banned.
-BANS_EXIST = -1
+# What `charge_fixed` returns when it has charged nothing, and leaves the group to `Admission`.
+UNDECIDED = -1
 # What callbacks mostly return, which is quicker to recognise than an awaitable.
 _PLAIN = frozenset([str, bool, int, tuple, type(None)])
 

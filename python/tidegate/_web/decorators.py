@@ -224,7 +224,15 @@ def _wrapper_maker(function: Any, keeps_generators: bool) -> Callable[..., Any]:
         return _generator
     if keeps_generators and any(map(inspect.isasyncgenfunction, calls)):
         return _async_generator
-    return _function
+    return _nullary_function if _is_nullary(function) else _function
+
+
+def _is_nullary(function: Any) -> bool:
+    """It goes by the code, since a decorator may hide parameters from the signature."""
+    if not inspect.isfunction(function):
+        return False
+    code, starred = function.__code__, inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return not (code.co_argcount or code.co_kwonlyargcount or code.co_flags & starred)
 
 
 def _function(guard: Guard, function: Any, owner: BaseLimiter[Any]) -> Callable[..., Any]:
@@ -237,7 +245,21 @@ def _function(guard: Guard, function: Any, owner: BaseLimiter[Any]) -> Callable[
             pending := context.begin_guard(guard, args, kwargs, False)
         ):
             run(pending)
-        return function(*args, **kwargs) if args or kwargs else function()
+        return function(*args, **kwargs)
+
+    return limited
+
+
+def _nullary_function(guard: Guard, function: Any, owner: BaseLimiter[Any]) -> Callable[..., Any]:
+    """For a function with no parameters, as many views are. Passing arguments on takes time."""
+    current, run = owner._current.get, run_blocking
+
+    def limited() -> Any:
+        if (context := current()) is None:
+            return guard.call_without_hooks((), {})
+        if guard not in context.decided and (pending := context.begin_guard(guard, (), {}, False)):
+            run(pending)
+        return function()
 
     return limited
 

@@ -42,11 +42,13 @@ class RateLimitExceeded(Refusal):
 
 class DjangoSite(Site):
     refusal = RateLimitExceeded
-    # A callback may use the database, as `request.user` does, which Django forbids on a loop.
-    offloads_callbacks = True
     # Reads the settings, if they are new.
     load: Callable[[], object]
     _has_warned = False
+
+    def __init__(self) -> None:
+        # A callback may use the database, as `request.user` does, which Django forbids on a loop.
+        super().__init__(None, offloads_callbacks=True)
 
     def refresh(self) -> None:
         self.load()

@@ -73,7 +73,8 @@ class FlaskSite(Site):
         self._configs: dict[AppState, dict[str, Any]] = {}
         # Each limiter's `before_request` function.
         self._turns: dict[AppState, Callable[[], None]] = {}
-        self._preprocess: Callable[..., Any] | None = None
+        # The app's own `preprocess_request`, once the hooks are installed.
+        self._preprocess: Any = None
         self._is_serving = False
 
     @classmethod
@@ -194,7 +195,6 @@ class FlaskSite(Site):
 
     def _preprocess_request(self, *arguments: object) -> Any:
         preprocess = self._preprocess
-        assert preprocess
         if self.version != CHANGES.count:
             self.refresh()
         request = _current_request()
@@ -205,8 +205,11 @@ class FlaskSite(Site):
             context.free = True
             return preprocess(*arguments)
         endpoint = rule and rule.endpoint
-        plan = self.plans.get((endpoint, method, True)) or self._plan(endpoint, method, True)
-        context.plan = plan
+        try:
+            plan = self.plans[endpoint][method]
+        except KeyError:
+            plan = None
+        context.plan = plan = plan or self._plan(endpoint, method, hooked=True)
 
         try:
             answer = preprocess(*arguments) if arguments else preprocess()
@@ -217,8 +220,14 @@ class FlaskSite(Site):
         if answer is not None:
             _count_answered(context, plan)
             return answer
-        if (group := plan.entry) and (pending := context.begin(group, None, False)):
-            run_blocking(pending)
+        if (group := plan.entry) is not None:
+            if (fixed := group.keyless) is None:
+                if pending := context.begin(group, None, False):
+                    run_blocking(pending)
+            elif (refused := context.charge_fixed(fixed, context.source, None)) is None:
+                context.asked.append((group, None, None))
+            else:
+                run_blocking(context.rest_of(group, None, False, None, refused))
         context.decided = plan.decided
         return None
 
@@ -243,7 +252,8 @@ class FlaskSite(Site):
         return context
 
     def _plan(self, endpoint: Any, sent: str, hooked: bool) -> Plan:
-        if cached := self.plans.get((endpoint, sent, hooked)):
+        plans = self.plans.setdefault(endpoint if hooked else (endpoint, "no hooks"), {})
+        if cached := plans.get(sent):
             return cached  # type: ignore[no-any-return]
         route = self._route(endpoint)
         plan = Plan(self, route, route.plan_method(sent))
@@ -252,7 +262,7 @@ class FlaskSite(Site):
         else:
             plan.leave_to_guards()
         if plan.method != "OTHER":
-            self.plans[endpoint, sent, hooked] = plan
+            plans[sent] = plan
         return plan
 
     def _place(self, plan: Plan, endpoint: Any) -> None:

@@ -39,12 +39,15 @@ class LimitGroup:
         # pays a budget once.
         self.repeats = repeats
         self.has_filters = any(it.owner._filters for it in (*banning, *(x.state for x in limits)))
-        # Set if one native call can decide the group, given what `key_funcs` return.
-        self.fixed = self._fix()
         self.key_funcs: list[tuple[Any, bool]] = []
         if any(it.key_func for it in limits):
             calls = (it.key_func for it in limits)
             self.key_funcs = [(it and it.function, bool(it and it.takes_argument)) for it in calls]
+        # Set if one native call can decide the group, given what `key_funcs` return.
+        self.fixed = self._fix()
+        # The same, if there are no key functions. Flask's and FastAPI's hooks then make that call
+        # themselves, since `RequestContext.begin` would add a twentieth to their time.
+        self.keyless = None if self.key_funcs else self.fixed
 
     def _fix(self) -> _FixedCharges | None:
         if (self.limits and self.has_filters) or not all(it.is_fixed for it in self.limits):
@@ -77,7 +80,7 @@ class Plan:
         # Other groups, under whatever keys the adapter gives them.
         self.points: dict[object, LimitGroup | None] = {}
         # The guards that have nothing left to decide.
-        self.decided: set[Guard] = set()
+        self.decided: tuple[Guard, ...] = ()
         self._own_rules = {mark.rule for mark in route.all_marks()}
         self._waiting: dict[Rule | None, BoundRule] = {x.rule: x for x in self.limits if x.guard}
         # The guard that no code of the app's precedes, after `entry`.
@@ -92,9 +95,10 @@ class Plan:
         for it in limits:
             if it.guard:
                 self._waiting.pop(it.rule, None)
-        for mark in self.route.all_marks():
-            if mark.guard and not any(it.rule in self._waiting for it in mark.guard.marks):
-                self.decided.add(mark.guard)
+        guards = dict.fromkeys(mark.guard for mark in self.route.all_marks() if mark.guard)
+        self.decided = tuple(
+            guard for guard in guards if not any(it.rule in self._waiting for it in guard.marks)
+        )
         return self.group(limits, **options)
 
     def group(self, limits: Sequence[BoundRule], **options: bool) -> LimitGroup | None:

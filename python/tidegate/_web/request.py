@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from tidegate._native import _RequestCharges
 from tidegate._types import Cost
-from tidegate._web.admission import BANS_EXIST, Admission, Charge, fixed_charges
+from tidegate._web.admission import UNDECIDED, Admission, Charge, fixed_charges
 from tidegate._web.results import RequestLimit
 
 if TYPE_CHECKING:
@@ -33,8 +33,7 @@ T = TypeVar("T")
 # The rest of a decision. Await it on an event loop, or else give it to `run_blocking`.
 Pending: TypeAlias = Coroutine[Any, Any, None]
 
-
-_STARTS = frozenset(["http.response.start", "websocket.accept", "websocket.http.response.start"])
+_WEBSOCKET_STARTS = ("websocket.accept", "websocket.http.response.start")
 
 
 class RequestContext(_RequestCharges):
@@ -49,7 +48,6 @@ class RequestContext(_RequestCharges):
         "plan",
         "releases",
         "request",
-        "respond",
         "sees_response",
         "site",
         "source",
@@ -58,8 +56,6 @@ class RequestContext(_RequestCharges):
     site: Site
     # The WSGI environ or the ASGI scope.
     source: Any
-    # The server's `start_response` or `send`.
-    respond: Any
     # The framework's request object, once there is one.
     request: Any
     plan: Plan | None
@@ -86,15 +82,16 @@ class RequestContext(_RequestCharges):
             keys = []
             for function, takes_request in group.key_funcs:
                 keys.append(function(request) if takes_request else function and function())
-        try:
-            refused = self.charge_fixed(fixed, self.source, keys)
-        except (TypeError, ValueError):
-            # A key is awaitable, or is a mistake that the slow path will report.
-            refused = BANS_EXIST
-        if refused is None:
+        if (refused := self.charge_fixed(fixed, self.source, keys)) is None:
             self.asked.append((group, None, keys))
             return None
-        if refused == BANS_EXIST:
+        return self.rest_of(group, request, on_loop, keys, refused)
+
+    def rest_of(
+        self, group: LimitGroup, request: Any, on_loop: bool, keys: list[Any] | None, refused: int
+    ) -> Pending:
+        """The rest of a decision that `charge_fixed` did not admit."""
+        if refused == UNDECIDED:
             return Admission(self, request, on_loop).decide(group, keys)
         charges = fixed_charges(self, group, keys)
         self.asked.append((group, charges, None))
@@ -114,20 +111,17 @@ class RequestContext(_RequestCharges):
             return Admission(self, request, on_loop).decide(group)
         return self.begin(group, request, on_loop)
 
-    def start_response(self, status: str, headers: Any, exc_info: Any = None) -> Any:
-        """Stands in for a WSGI server's function, and adds the headers."""
-        if exc_info is None:
-            return self.respond(status, self.wsgi_headers(headers))
-        return self.respond(status, self.wsgi_headers(headers), exc_info)
-
     def send(self, message: Message) -> Awaitable[None]:
         """Stands in for an ASGI server's function, and adds the headers."""
         send: Send = self.respond
-        if message["type"] not in _STARTS:
+        kind = message["type"]
+        if kind == "http.response.body":
             return self._send_and_release(message) if self.releases else send(message)
-        if self.deductions:
-            return self._deduct_and_send(message)
-        return send(self.asgi_message(message))
+        if kind == "http.response.start" or kind in _WEBSOCKET_STARTS:
+            if self.deductions:
+                return self._deduct_and_send(message)
+            message = self.asgi_message(message)
+        return send(message)
 
     async def _deduct_and_send(self, message: Message) -> None:
         message = {**message, "headers": list(message.get("headers", ()))}
@@ -138,7 +132,7 @@ class RequestContext(_RequestCharges):
     async def _send_and_release(self, message: Message) -> None:
         """Places are given back with the last part, so background tasks do not hold them."""
         await self.respond(message)
-        if message["type"] == "http.response.body" and not message.get("more_body"):
+        if not message.get("more_body"):
             self.release()
 
     def refund_joined(self, group: LimitGroup) -> None:
@@ -230,9 +224,13 @@ class RequestContext(_RequestCharges):
 
 
 def new_context(site: Site, source: Any, respond: Any = None) -> RequestContext:
-    context = RequestContext()
-    context.site, context.source, context.respond = site, source, respond
+    """`respond` is the server's `start_response` or `send`."""
+    context = RequestContext(respond)
+    context.site = site
+    context.source = source
     context.request = context.plan = None
     context.decided = context.deductions = context.releases = ()
-    context.asked, context.free, context.sees_response = [], False, True
+    context.asked = []
+    context.free = False
+    context.sees_response = True
     return context

@@ -30,11 +30,11 @@ _log = logging.getLogger("tidegate")
 class Site(ABC):
     # The framework's `RateLimitExceeded`.
     refusal: ClassVar[type[Refusal]]
-    # Whether `call_on_loop` moves callbacks to a thread, so that the fast path may not call them.
-    offloads_callbacks: ClassVar[bool] = False
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Any, *, offloads_callbacks: bool = False) -> None:
         self.app = app
+        # Whether `call_on_loop` moves callbacks to a thread, so the fast path may not call them.
+        self.offloads_callbacks = offloads_callbacks
         self.states: dict[BaseLimiter[Any], AppState] = {}
         # By whatever the adapter identifies a route and method with.
         self.plans: dict[Any, Any] = {}

@@ -182,11 +182,13 @@ class StarletteSite(Site):
         if (choice := self._choices.get(hook)) is None:
             return None
         found = choice.of(scope)
-        place = hook if choice.is_single else found
-        if (plan := self.plans.get((place, sent))) is None:
+        # The hook uses the plans under itself unasked, but OPTIONS may be a preflight.
+        place = hook if choice.is_single and sent.upper() != "OPTIONS" else found
+        plans: dict[str, Plan] = self.plans.setdefault(place, {})
+        if (plan := plans.get(sent)) is None:
             plan = self._plan(found, found.route.plan_method(sent))
             if plan.method != "OTHER":
-                self.plans[place, sent.upper()] = plan
+                plans[sent.upper()] = plan
         return plan
 
     def _walk(self) -> Walk:
@@ -244,7 +246,7 @@ class Middleware:
         app, site = self.app, self._site
         if scope["type"] == "lifespan":
             return await app(scope, receive, _refreshing(site, send))
-        if CONTEXT in scope and _continues(scope[CONTEXT], site):
+        if CONTEXT in scope and (outer := scope[CONTEXT]) and _continues(outer, site):
             return await app(scope, receive, send)
 
         # This is `keep_current`, less the time of a call.
@@ -267,7 +269,7 @@ class Middleware:
         finally:
             CURRENT.reset(token)
             # The context holds the scope, and a cycle would have to wait for the collector.
-            scope.pop(CONTEXT, None)
+            scope[CONTEXT] = None
             context.sees_response = False
             if context.releases:
                 context.release()
@@ -350,23 +352,38 @@ class RouteHook:
         """Makes no coroutine of its own for a request that plain limits admit."""
         serve = self._serve
         try:
-            context, method = scope[CONTEXT], scope["method"]
-            plan = context.site.plans[self, method]
-        except KeyError:
+            context = scope[CONTEXT]
+            plan = context.site.plans[self][scope["method"]]
+        except (KeyError, AttributeError):
+            # There is no plan yet, or no context: that is missing or None.
             plan = None
-        if plan is None:
-            context, method = scope.get(CONTEXT), scope.get("method", "GET")
-            if context is None or (plan := context.site.plan_at(self, scope, method)) is None:
-                return serve(scope, receive, send)
+        if plan is None and (plan := self._plan(scope)) is None:
+            return serve(scope, receive, send)
 
-        context.source, context.plan, context.decided = scope, plan, plan.decided
-        if method == "OPTIONS" and is_preflight(header_reader(scope)):
-            context.free = True
-        elif (group := plan.entry) is not None:
-            request = _connection(scope) if group.key_funcs else None
-            if pending := context.begin(group, request, True):
-                return self._serve_after(pending, scope, receive, send)
-        return serve(scope, receive, send)
+        context.source = scope
+        context.plan = plan
+        context.decided = plan.decided
+        if (group := plan.entry) is None:
+            pending = None
+        elif (fixed := group.keyless) is None:
+            pending = context.begin(group, _connection(scope) if group.key_funcs else None, True)
+        elif (refused := context.charge_fixed(fixed, scope, None)) is None:
+            context.asked.append((group, None, None))
+            return serve(scope, receive, send)
+        else:
+            pending = context.rest_of(group, None, True, None, refused)
+        if pending is None:
+            return serve(scope, receive, send)
+        return self._serve_after(pending, scope, receive, send)
+
+    def _plan(self, scope: Scope) -> Plan | None:
+        """None if no limit applies."""
+        context, method = scope.get(CONTEXT), scope.get("method", "GET")
+        plan: Plan | None = context and context.site.plan_at(self, scope, method)
+        if context and plan and method == "OPTIONS" and is_preflight(header_reader(scope)):
+            context.source, context.plan, context.free = scope, plan, True
+            return None
+        return plan
 
     async def _serve_after(
         self, pending: Pending, scope: Scope, receive: Receive, send: Send

@@ -45,6 +45,16 @@ impl Header {
         Self::RetryAfter,
     ];
 
+    /// The header that has this name, in any case.
+    #[cfg(feature = "python")]
+    #[inline]
+    pub(crate) fn named(name: &[u8]) -> Option<Self> {
+        // Most of a response's headers are told apart by their first letter.
+        matches!(name, [b'r' | b'R' | b'x' | b'X', ..]).then(|| {
+            Self::ALL.into_iter().find(|it| name.eq_ignore_ascii_case(it.name().as_bytes()))
+        })?
+    }
+
     pub(crate) const fn name(self) -> &'static str {
         match self {
             Self::Limit => "X-RateLimit-Limit",
@@ -60,7 +70,7 @@ impl Header {
 /// Starts empty. Add each limiter's outcome as it is decided, and read it for the response.
 #[derive(Clone, Default)]
 pub(crate) struct Report {
-    rows: SmallVec<[Row; 2]>,
+    rows: SmallVec<[Row; 1]>,
     /// The longest wait of the limits that are kept out of the response, in nanoseconds.
     hidden_wait: u64,
 }

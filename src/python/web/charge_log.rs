@@ -115,8 +115,7 @@ impl ChargeLog {
     pub(super) fn push(&mut self, entry: Entry) {
         // Most requests have one entry, and `push` would make room for four.
         if self.entries.is_empty() {
-            self.entries = vec![entry];
-            return;
+            self.entries.reserve_exact(1);
         }
         for earlier in &mut self.entries {
             earlier.is_outdated |= Arc::ptr_eq(&earlier.limit, &entry.limit)

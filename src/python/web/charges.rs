@@ -6,8 +6,8 @@ use std::{
 };
 
 use pyo3::{
-    IntoPyObjectExt,
-    exceptions::PyTypeError,
+    IntoPyObjectExt, PyTraverseError, PyVisit,
+    exceptions::{PyTypeError, PyValueError},
     intern,
     prelude::*,
     types::{PyDict, PyList},
@@ -39,8 +39,9 @@ use crate::{
     types::outcome::{Mode, Outcome, duration},
 };
 
-/// What `charge_fixed` returns, having charged nothing, while some client is banned.
-const BANS_EXIST: isize = -1;
+/// What `charge_fixed` returns when it has charged nothing, and leaves the group to Python: some
+/// client is banned, or a key is awaitable, or there is a mistake to report.
+const UNDECIDED: isize = -1;
 
 /// One part of a transaction.
 struct Member {
@@ -62,7 +63,12 @@ type Members = SmallVec<[Member; 2]>;
 
 /// One request's charges, and the base class of Python's `RequestContext`.
 #[pyclass(frozen, subclass, module = "tidegate._native", name = "_RequestCharges")]
-pub(super) struct RequestCharges(Mutex<ChargeLog>);
+pub(super) struct RequestCharges {
+    log: Mutex<ChargeLog>,
+    /// The server's `start_response` or `send`.
+    #[pyo3(get)]
+    respond: Py<PyAny>,
+}
 
 impl RequestCharges {
     /// Adds a charge, unless another of the request's limits has led to the same budget.
@@ -78,13 +84,37 @@ impl RequestCharges {
         let is_same = |it: &Member| {
             it.charge.key.id == key && std::ptr::eq(it.core().declared(), budgets.core().declared())
         };
-        let log = lock(&self.0);
+        let log = lock(&self.log);
         if !members.iter().any(is_same) && (again || !log.has_paid(budgets, key)) {
             let (limit, core) = (budgets.described.clone(), budgets.core());
             let is_counted = (!again && log.has_counted(core))
                 || members.iter().any(|it| share_stats(it.core(), core));
             members.push(Member { limit, charge, place: at, is_counted });
         }
+    }
+
+    #[inline]
+    fn charge_unbanned(
+        &self,
+        fixed: &FixedCharges,
+        request: &Bound<'_, PyDict>,
+        keys: Option<&Bound<'_, PyList>>,
+    ) -> PyResult<Option<usize>> {
+        if fixed.limits.is_empty() {
+            return Ok(None);
+        }
+        // The request's first limit can repeat no other.
+        if let [only] = &*fixed.limits
+            && !fixed.bans_automatically
+            && lock(&self.log).is_empty()
+            && let Some(answer) = only.check_quickly(request, key_at(keys, 0)?.as_ref())?
+        {
+            let (limit, is_admitted) = (&only.budgets.get().described, answer.reading.wait == 0);
+            let outcome = Outcome::single(answer.reading, answer.reset_stamp);
+            lock(&self.log).push(Entry::new(limit, answer.key, false, outcome, is_admitted));
+            return Ok((!is_admitted).then_some(0));
+        }
+        self.charge_together(fixed, request, keys)
     }
 
     /// Kept out of line, so that a request with one limit does not pay for its large stack frame.
@@ -105,10 +135,10 @@ impl RequestCharges {
             [Member { limit, charge, place, is_counted: false }] => {
                 let outcome = limit.quotas.core.decide(charge, Mode::TAKE)?;
                 let is_admitted = outcome.wait() == 0;
-                lock(&self.0).push(Entry::of(limit, charge, outcome, is_admitted));
+                lock(&self.log).push(Entry::of(limit, charge, outcome, is_admitted));
                 (!is_admitted).then_some(*place)
             }
-            _ => record(&self.0, limiter::run(false, decide(&members, false))?),
+            _ => record(&self.log, limiter::run(false, decide(&members, false))?),
         })
     }
 }
@@ -181,8 +211,12 @@ where
 #[pymethods]
 impl RequestCharges {
     #[new]
-    fn new() -> Self {
-        Self(Mutex::default())
+    fn new(respond: Py<PyAny>) -> Self {
+        Self { log: Mutex::default(), respond }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.respond)
     }
 
     /// Like `charge`, for a group that is known in advance. A key that is `None`, or has no list,
@@ -194,23 +228,15 @@ impl RequestCharges {
         keys: Option<&Bound<'_, PyList>>,
     ) -> PyResult<Option<isize>> {
         if fixed.bans_exist()? {
-            return Ok(Some(BANS_EXIST));
+            return Ok(Some(UNDECIDED));
         }
-        if fixed.limits.is_empty() {
-            return Ok(None);
+        let py = request.py();
+        match self.charge_unbanned(fixed, request, keys) {
+            Ok(refused) => Ok(refused.map(usize::cast_signed)),
+            Err(it) if it.is_instance_of::<PyTypeError>(py) => Ok(Some(UNDECIDED)),
+            Err(it) if it.is_instance_of::<PyValueError>(py) => Ok(Some(UNDECIDED)),
+            Err(other) => Err(other),
         }
-        // The request's first limit can repeat no other.
-        if let [only] = &*fixed.limits
-            && !fixed.bans_automatically
-            && lock(&self.0).is_empty()
-            && let Some(answer) = only.check_quickly(request, key_at(keys, 0)?.as_ref())?
-        {
-            let (limit, is_admitted) = (&only.budgets.get().described, answer.reading.wait == 0);
-            let outcome = Outcome::single(answer.reading, answer.reset_stamp);
-            lock(&self.0).push(Entry::new(limit, answer.key, false, outcome, is_admitted));
-            return Ok((!is_admitted).then_some(0));
-        }
-        Ok(self.charge_together(fixed, request, keys)?.map(usize::cast_signed))
     }
 
     /// Makes every charge and gives `None`, or makes none and gives the index of the one with the
@@ -231,11 +257,11 @@ impl RequestCharges {
         }
         if !members.iter().any(|it| it.core().is_remote()) {
             let answers = limiter::run(false, decide(&members, peek))?;
-            return record(&this.get().0, answers).into_bound_py_any(py);
+            return record(&this.get().log, answers).into_bound_py_any(py);
         }
         let this = this.clone().unbind();
         let answers = task::detach_on_drop(async move { decide(&members, peek).await });
-        finish(py, (true, on_loop), async move { Ok(record(&this.get().0, answers.await?)) })
+        finish(py, (true, on_loop), async move { Ok(record(&this.get().log, answers.await?)) })
     }
 
     /// Notes the end of a wait.
@@ -249,21 +275,21 @@ impl RequestCharges {
         let charge = arguments::charge(budgets.core(), Some(key), cost)?;
         let (limit, outcome) = (&budgets.described, decision.outcome());
         let is_admitted = outcome.wait() == 0;
-        lock(&self.0).push(Entry::of(limit, &charge, outcome, is_admitted));
+        lock(&self.log).push(Entry::of(limit, &charge, outcome, is_admitted));
         Ok(())
     }
 
     /// Notes a refusal that came from no limit of the request, for `Retry-After`.
     fn note_refusal(&self, retry_after: &Bound<'_, PyAny>) -> PyResult<()> {
         let wait = nanos(arguments::duration("retry_after", retry_after)?);
-        lock(&self.0).other_wait = wait.max(1);
+        lock(&self.log).other_wait = wait.max(1);
         Ok(())
     }
 
     /// States the true cost of the latest charge to a budget that has not been settled, if any.
     fn settle_charge(&self, budgets: &Budgets, key: &Bound<'_, PyAny>, cost: Cost) -> PyResult<()> {
         let id = arguments::key(budgets.core(), Some(key))?;
-        let mut log = lock(&self.0);
+        let mut log = lock(&self.log);
         let Some(entry) = log.latest_open(budgets, id) else { return Ok(()) };
         let admission = entry.decision();
         if admission.is_ambiguous(cost.parts()) {
@@ -287,7 +313,7 @@ impl RequestCharges {
         key: &Bound<'_, PyAny>,
     ) -> PyResult<Vec<(String, u64, u64, f64, f64)>> {
         let key = arguments::key(budgets.core(), Some(key))?;
-        let log = lock(&self.0);
+        let log = lock(&self.log);
         let Some(entry) = log.latest(budgets, key) else { return Ok(Vec::new()) };
         let seconds = |nanos| match nanos {
             u64::MAX => f64::INFINITY,
@@ -302,7 +328,7 @@ impl RequestCharges {
     /// Whether a budget refused the request by itself, rather than for a pause or a failed store.
     fn is_own_refusal(&self, budgets: &Budgets, key: &Bound<'_, PyAny>) -> PyResult<bool> {
         let key = arguments::key(budgets.core(), Some(key))?;
-        let log = lock(&self.0);
+        let log = lock(&self.log);
         Ok(log.latest(budgets, key).is_some_and(|it| it.core().is_own_refusal(&it.outcome)))
     }
 
@@ -322,14 +348,29 @@ impl RequestCharges {
 
     /// A new list of these WSGI headers and the request's own.
     fn wsgi_headers<'py>(&self, headers: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
-        headers::extended(headers.clone(), &self.0, false)
+        headers::extended(headers.clone(), &self.log, false)
+    }
+
+    /// Stands in for a WSGI server's function, and adds the headers.
+    #[pyo3(signature = (status, headers, exc_info=None))]
+    fn start_response<'py>(
+        &self,
+        status: &Bound<'py, PyAny>,
+        headers: &Bound<'py, PyAny>,
+        exc_info: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (respond, headers) = (self.respond.bind(status.py()), self.wsgi_headers(headers)?);
+        match exc_info {
+            None => respond.call1((status, headers)),
+            Some(exc_info) => respond.call1((status, headers, exc_info)),
+        }
     }
 
     /// An ASGI message that starts a response, with the request's headers added.
     fn asgi_message<'py>(&self, message: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = message.py();
         {
-            let mut log = lock(&self.0);
+            let mut log = lock(&self.log);
             log.headers_sent = true;
             if log.is_empty() {
                 return Ok(message);
@@ -342,28 +383,28 @@ impl RequestCharges {
         };
         let name = intern!(py, "headers");
         let own = copy.get_item(name)?.unwrap_or_else(|| PyList::empty(py).into_any());
-        copy.set_item(name, headers::extended(own, &self.0, true)?)?;
+        copy.set_item(name, headers::extended(own, &self.log, true)?)?;
         Ok(copy.into_any())
     }
 
     /// Adds the request's headers to a dict of `(name, value)` by lower-case name, as Django keeps.
     fn add_by_lower_name(&self, headers: &Bound<'_, PyDict>) -> PyResult<()> {
-        headers::add_by_lower_name(headers, &self.0)
+        headers::add_by_lower_name(headers, &self.log)
     }
 
     /// Whether `asgi_message` has been called.
     #[getter]
     fn headers_sent(&self) -> bool {
-        lock(&self.0).headers_sent
+        lock(&self.log).headers_sent
     }
 
     /// A refusal in a sentence.
     fn detail(&self) -> String {
-        lock(&self.0).report(Visibility::Body, |report| report.detail())
+        lock(&self.log).report(Visibility::Body, |report| report.detail())
     }
 
     /// The RFC 9457 body of a refusal, and its media type.
     fn problem(&self, detail: &str) -> (String, &'static str) {
-        (lock(&self.0).report(Visibility::Body, |it| it.problem(Some(detail))), PROBLEM_JSON)
+        (lock(&self.log).report(Visibility::Body, |it| it.problem(Some(detail))), PROBLEM_JSON)
     }
 }

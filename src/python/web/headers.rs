@@ -7,6 +7,7 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict, PyList, PyString},
 };
+use smallvec::SmallVec;
 
 use super::{as_list, charge_log::ChargeLog, client::part};
 use crate::{http::Header, sys::task::lock};
@@ -19,21 +20,27 @@ pub(super) fn extended<'py>(
     log: &Mutex<ChargeLog>,
     asgi: bool,
 ) -> PyResult<Bound<'py, PyList>> {
-    let py = own.py();
-    let (headers, mut values) = (as_list(own)?.get_slice(0, usize::MAX), values(py, log, asgi));
-    for header in &headers {
+    let (py, mut values) = (own.py(), values(own.py(), log, asgi));
+    // Gathered first, so that the list is made once at its full size.
+    let mut headers = SmallVec::<[_; 16]>::new();
+    for header in as_list(own)? {
         let name = part(&header, 0)?;
         let name = match name.cast::<PyBytes>() {
             Ok(name) => name.as_bytes(),
             Err(_) => name.cast::<PyString>()?.to_str()?.as_bytes(),
         };
-        values.retain(|(ours, _)| !name.eq_ignore_ascii_case(ours.name().as_bytes()));
+        if let Some(ours) = Header::named(name) {
+            values[ours as usize] = None;
+        }
+        headers.push(header);
     }
     let names = names(py, if asgi { Spelling::LowerBytes } else { Spelling::Text });
-    for (header, value) in values {
-        headers.append((&names[header as usize], value))?;
+    for (name, value) in names.iter().zip(&mut values) {
+        if let Some(value) = value.take() {
+            headers.push((name, value).into_pyobject(py)?.into_any());
+        }
     }
-    Ok(headers)
+    PyList::new(py, headers)
 }
 
 pub(super) fn add_by_lower_name(
@@ -42,23 +49,27 @@ pub(super) fn add_by_lower_name(
 ) -> PyResult<()> {
     let py = headers.py();
     let (names, keys) = (names(py, Spelling::Text), names(py, Spelling::LowerText));
-    for (header, value) in values(py, log, false) {
-        headers.set_default(&keys[header as usize], (&names[header as usize], value))?;
+    for ((key, name), value) in keys.iter().zip(names).zip(values(py, log, false)) {
+        if let Some(value) = value {
+            headers.set_default(key, (name, value))?;
+        }
     }
     Ok(())
 }
 
+/// The value of each of [`Header::ALL`] that the response has.
+///
 /// Making a string never runs the garbage collector, so no Python code runs under the lock.
-#[inline]
+#[inline(always)]
 fn values<'py>(
     py: Python<'py>,
     log: &Mutex<ChargeLog>,
     asgi: bool,
-) -> Vec<(Header, Bound<'py, PyAny>)> {
-    let mut values = Vec::with_capacity(Header::ALL.len());
+) -> [Option<Bound<'py, PyAny>>; Header::ALL.len()] {
+    let mut values = [const { None }; _];
     lock(log).headers(
         #[inline(never)]
-        |header, value| values.push((header, text(py, value, asgi))),
+        |header, value| values[header as usize] = Some(text(py, value, asgi)),
     );
     values
 }

@@ -35,7 +35,7 @@ fn _budget_names(policies: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
 }
 
 /// The list itself, or a list of what any other iterable gives.
-#[inline]
+#[inline(always)]
 fn as_list(items: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyList>> {
     match items.cast_into_exact() {
         Ok(list) => Ok(list),

@@ -1,6 +1,9 @@
 """What is particular to Flask."""
 
 import functools
+import gc
+import inspect
+import weakref
 
 import flask
 import pytest
@@ -9,6 +12,7 @@ from flask.views import MethodView
 from sites import FlaskSite
 from tidegate.flask import Limiter, get_remote_address
 from werkzeug.exceptions import HTTPException
+from werkzeug.test import create_environ
 
 
 @pytest.fixture
@@ -293,3 +297,28 @@ def test_a_streamed_body_settles_its_cost(site):
         return flask.stream_with_context(site.limiter.settle(5) or it for it in "a")
 
     assert site.admitted(4) == 2
+
+
+def test_a_view_gets_arguments_that_its_signature_hides(site):
+    def view(**values):
+        return values["name"]
+
+    view.__signature__ = inspect.Signature()
+    site.app.get("/<name>")(site.limiter.limit("1/hour")(view))
+    client = site.app.test_client()
+    assert (client.get("/ada").text, client.get("/ada").status_code) == ("ada", 429)
+
+
+def test_a_server_whose_start_response_holds_the_environ_leaks_no_request(site):
+    class Exchange:
+        def start_response(self, status, headers):
+            self.status = status
+
+    site.limited("1/hour")
+    exchange = Exchange()
+    exchange.environ = create_environ()
+    site.app(exchange.environ, exchange.start_response).close()
+    assert exchange.status == "200 OK"
+    exchange = weakref.ref(exchange)
+    gc.collect()
+    assert exchange() is None

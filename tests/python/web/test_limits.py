@@ -179,6 +179,7 @@ def test_a_preflight_is_free_but_another_options_request_is_not(site):
     site.add("/", site.limiter.limit("1/minute"), methods=["POST", "OPTIONS"])
     assert site.statuses(2, method="OPTIONS", headers=PREFLIGHT) == [200, 200]
     assert site.statuses(1, method="POST") + site.statuses(1, method="OPTIONS") == [200, 429]
+    assert site.statuses(1, method="OPTIONS", headers=PREFLIGHT) == [200]
 
 
 @pytest.mark.parametrize("extra", [{"Content-Length": "9"}, {"Authorization": "Basic guess"}])
