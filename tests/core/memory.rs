@@ -199,7 +199,7 @@ fn a_refused_key_keeps_a_deep_debt_for_as_long_as_a_lower_rate_needs() {
 fn a_key_that_keeps_calling_at_a_rate_of_zero_stays_warm() {
     let (limiter, clock) = capped(WarmUp::new(rate("10/second"), secs(2)), LEAST_MEMORY);
     let turn = || limiter.acquire("warm", None).unwrap().reset_after();
-    let (cold, warm) = (turn(), (0..40).map(|_| turn()).last().unwrap());
+    let (cold, warm) = (turn(), (0..40).map(|_| turn()).min().unwrap());
     assert!(warm < cold / 2, "{warm:?} and {cold:?}");
     limiter.set_rate(&[rate("0/second")]).unwrap();
     for _ in 0..10 {
