@@ -100,6 +100,16 @@ impl WarmUp {
         });
     }
 
+    /// Stores the second state again, with the same value, so that it lasts as long as the first.
+    #[cold]
+    #[inline(never)]
+    fn keep_second<'a>(&self, cell: &impl Cell<'a>, at: Moment) {
+        cell.update_second(|old| {
+            let second = self.scale.read(old, at, cell);
+            self.scale.expires_early(second, at).then(|| self.scale.write(second.credit, old, at))
+        });
+    }
+
     /// The area under the price line across the warmth that `cost` tokens add.
     #[inline(always)]
     fn price(&self, warmth: u64, cost: u64) -> u64 {
@@ -158,13 +168,7 @@ impl Algorithm for WarmUp {
     fn confirm<'a>(&self, observed: &Observation, cell: &impl Cell<'a>) -> bool {
         let Turn { stored, at, .. } = observed.turn;
         if self.scale.expires_early(stored, at) {
-            // The two states expire together. Its value stays, so this changes no decision.
-            cell.update_second(|old| {
-                let second = self.scale.read(old, at, cell);
-                self.scale
-                    .expires_early(second, at)
-                    .then(|| self.scale.write(second.credit, old, at))
-            });
+            self.keep_second(&{ *cell }, at);
         }
         self.scale.keep(stored, at, cell)
     }
