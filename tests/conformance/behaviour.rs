@@ -84,6 +84,18 @@ behaviours! {
         assert!(limiter.allow_n("k", [4, 0]) && !limiter.allow_n("k", [1, 0]));
     }
 
+    fn a_pause_leaves_a_slowed_bucket_its_debt(store) {
+        let per_day = |count| Rate::new(count, Duration::from_secs(86_400)).unwrap();
+        let (limiter, clock) = store.manual(TokenBucket::new(per_day(24)).burst(1));
+        assert!(limiter.check("k").allowed());
+        limiter.set_rate(&[per_day(1)]).unwrap();
+        clock.advance(Duration::from_secs(12 * 3_600));
+        assert!(!limiter.check("k").allowed());
+        limiter.pause(Duration::from_secs(1), "k").unwrap();
+        clock.advance(Duration::from_secs(2));
+        assert!(!limiter.check("k").allowed());
+    }
+
     fn peeking_and_a_cost_of_zero_spend_nothing(store) {
         for policy in every_policy("1/hour") {
             let (limiter, _) = store.manual(policy);

@@ -176,9 +176,10 @@ local function run(request, first_key, real, record)
       end
     end
     if changed and admitted and mode ~= PEEK then
-      -- Drops the idle budgets that the request does not name, such as an earlier deploy's.
+      -- Drops the idle budgets that the request does not name, such as an earlier deploy's. A pause
+      -- names none, and a lower rate may have made its own limiter's last longer than they say.
       local start = 1
-      while own < #budgets and start <= #budgets do
+      while mode ~= PAUSE and own < #budgets and start <= #budgets do
         local _, size, idle, body = read('<I6I3d', budgets, start)
         if idle < now and not request:find(sub(budgets, start, start + 5), 1, true) then
           budgets = sub(budgets, 1, start - 1) .. sub(budgets, body + size)
