@@ -228,7 +228,7 @@ def _wrapper_maker(function: Any, keeps_generators: bool) -> Callable[..., Any]:
 
 
 def _is_nullary(function: Any) -> bool:
-    """It goes by the code, since a decorator may hide parameters from the signature."""
+    """Whether it has no parameters. A decorator may hide some from `inspect.signature`."""
     if not inspect.isfunction(function):
         return False
     code, starred = function.__code__, inspect.CO_VARARGS | inspect.CO_VARKEYWORDS

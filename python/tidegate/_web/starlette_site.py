@@ -182,7 +182,8 @@ class StarletteSite(Site):
         if (choice := self._choices.get(hook)) is None:
             return None
         found = choice.of(scope)
-        # The hook uses the plans under itself unasked, but OPTIONS may be a preflight.
+        # `RouteHook.handle` applies a plan that is kept under the hook with no further check. So
+        # OPTIONS is kept elsewhere, since each such request may be a preflight.
         place = hook if choice.is_single and sent.upper() != "OPTIONS" else found
         plans: dict[str, Plan] = self.plans.setdefault(place, {})
         if (plan := plans.get(sent)) is None:
@@ -355,7 +356,7 @@ class RouteHook:
             context = scope[CONTEXT]
             plan = context.site.plans[self][scope["method"]]
         except (KeyError, AttributeError):
-            # There is no plan yet, or no context: that is missing or None.
+            # No plan is kept for this method, or the scope has no context.
             plan = None
         if plan is None and (plan := self._plan(scope)) is None:
             return serve(scope, receive, send)

@@ -93,6 +93,7 @@ impl RequestCharges {
         }
     }
 
+    /// The rest of `charge_fixed`, once no client is banned. Gives the index of a limit that refuses.
     #[inline]
     fn charge_unbanned(
         &self,
