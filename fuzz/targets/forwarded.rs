@@ -44,7 +44,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         client
     };
 
-    let peer = Peer::parse(&String::from_utf8_lossy(forged[0]));
+    let peer = str::from_utf8(forged[0]).map_or(Peer::Unknown, Peer::parse);
     assert_eq!(client(&Proxies::default(), peer, &forged), Client::new(parse_address(forged[0])));
     if let Ok(proxies) = Proxies::networks(str::from_utf8(forged[0])) {
         client(&proxies, peer, &forged);
