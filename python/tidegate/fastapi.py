@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
 from starlette.requests import HTTPConnection
@@ -30,9 +30,8 @@ from tidegate._web.adapters.starlette_site import (
     find_connection,
 )
 from tidegate._web.compat import slowapi
-from tidegate._web.compat.limits import Storage, Strategy
+from tidegate._web.compat.limiter import missing_names
 from tidegate._web.compat.slowapi import SlowAPIMiddleware, _rate_limit_exceeded_handler
-from tidegate._web.limiter import BaseLimiter
 from tidegate._web.marks import Mark
 from tidegate._web.owner import calling_frame
 from tidegate._web.request import RequestContext, new_context
@@ -54,6 +53,9 @@ SlowAPIASGIMiddleware = SlowAPIMiddleware
 
 _NO_PROXIES = _Clients([], True)
 
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__, slowapi.NAMES)
+
 
 def get_remote_address(request: HTTPConnection) -> str:
     """The default key: the client's address or IPv6 /64, found behind `trusted_proxies`."""
@@ -65,21 +67,12 @@ def get_remote_address(request: HTTPConnection) -> str:
     return ((context and context.site.clients()) or _NO_PROXIES).key(scope)
 
 
-class Limiter(BaseLimiter[Starlette]):
+class Limiter(slowapi.Limiter):
     """Declares limits, and enforces them on the apps that it is given."""
 
     _current = CURRENT
     _dialect = Dialect("request", True, get_remote_address, slowapi.advice)
     _keeps_generators = True
-    _inject_headers = staticmethod(slowapi.inject_headers)
-
-    @property
-    def limiter(self) -> Strategy:
-        """For code that was written for slowapi. New code uses a `tidegate.Limiter`."""
-        return Strategy(self)
-
-    _limiter = limiter
-    _storage = property(Storage)
 
     def _site_of(self, app: Starlette) -> StarletteSite:
         return StarletteSite.of(app, app.router)

@@ -10,7 +10,7 @@ def login(): ...
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flask
 from werkzeug.local import LocalProxy
@@ -18,8 +18,7 @@ from werkzeug.local import LocalProxy
 from tidegate._native import _Clients
 from tidegate._web.adapters.flask_site import CURRENT, FlaskSite, RateLimitExceeded
 from tidegate._web.compat import flask_limiter
-from tidegate._web.compat.limits import Storage, Strategy
-from tidegate._web.limiter import BaseLimiter
+from tidegate._web.compat.limiter import CompatLimiter, missing_names
 from tidegate._web.request import RequestContext
 from tidegate._web.results import RequestLimit
 from tidegate._web.rules import Dialect
@@ -29,6 +28,9 @@ __all__ = ["Limiter", "RateLimitExceeded", "RequestLimit", "get_remote_address"]
 
 _NO_PROXIES = _Clients([], False)
 
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__, flask_limiter.NAMES)
+
 
 def get_remote_address() -> str:
     """The default key: the client's address or IPv6 /64, found behind `trusted_proxies`."""
@@ -37,25 +39,15 @@ def get_remote_address() -> str:
     return clients.key(flask.request.environ)
 
 
-class Limiter(BaseLimiter[flask.Flask]):
+class Limiter(CompatLimiter[flask.Flask]):
     """Declares limits, and enforces them on the apps that it is given."""
 
     _current = CURRENT
     _dialect = Dialect(None, address_func=get_remote_address, advice=flask_limiter.advice)
 
-    @property
-    def limiter(self) -> Strategy:
-        """For code that was written for Flask-Limiter. New code uses `current_limits`."""
-        return Strategy(self)
-
-    @property
-    def storage(self) -> Storage:
-        """For code that was written for Flask-Limiter."""
-        return Storage(self)
-
     def _configure(self, arguments: dict[str, Any]) -> None:
         super()._configure(arguments)
-        if self._settings.default_limits or self._settings.application_limits:
+        if self._settings.has_general_limits:
             flask.request_started.connect(self._warn_of_no_app)
 
     def _warn_of_no_app(self, app: flask.Flask, **_: object) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias, TypeVar
@@ -18,7 +19,7 @@ from tidegate._types import Key
 from tidegate._web.app_state import AppState
 from tidegate._web.plan import BanChecks, Charge, LimitGroup, carries_no_guess
 from tidegate._web.request import PLAIN, RequestContext
-from tidegate._web.results import Amount, RequestLimit
+from tidegate._web.results import Amount, Refusal, RequestLimit
 from tidegate._web.routes import BoundRule
 from tidegate._web.rules import Callback, naming, renamed
 
@@ -100,16 +101,19 @@ async def _decide(
     places: tuple[tuple[BoundRule, Key], ...] = ()
     key: Any
     for limit in limits:
-        if limit in keys:
-            key = await context.resolve(keys[limit], on_loop)
-            charges += (Charge(limit.budgets, limit.cost, key, key, limit),)
-        elif not await _applies(context, limit, request, on_loop):
-            continue
-        elif not limit.rule.is_concurrency:
-            charges += await _price(context, limit, request, on_loop)
-        elif not limit.state.settings.dry_run:
-            key = limit.key_func and await context.result_of(limit.key_func, request, on_loop)
-            places += ((limit, context.or_address(key, limit)),)
+        try:
+            if limit in keys:
+                key = await context.resolve(keys[limit], on_loop)
+                charges += (Charge(limit.budgets, limit.cost, key, key, limit),)
+            elif not await _applies(context, limit, request, on_loop):
+                continue
+            elif not limit.rule.is_concurrency:
+                charges += await _price(context, limit, request, on_loop)
+            elif not limit.state.settings.dry_run:
+                key = limit.key_func and await context.result_of(limit.key_func, request, on_loop)
+                places += ((limit, context.or_address(key, limit)),)
+        except Exception as error:
+            _swallow(error, limit.state, f"{limit.where} was skipped")
     if group.bans_keys:
         bans = await _with_keys(context, group, request, on_loop, charges, bans)
 
@@ -120,6 +124,13 @@ async def _decide(
         await _conclude(context, group, request, on_loop, charges, bans, verdict)
     if deductions := [(it, request) for it in charges if _may_be_refunded(context, it)]:
         context.expect_deductions(deductions)
+
+
+def _swallow(error: Exception, state: AppState, result: str) -> None:
+    """Logs a callback's error under `swallow_errors`, and otherwise raises it."""
+    if isinstance(error, Refusal) or not state.settings.swallows_errors:
+        raise error
+    logging.getLogger("tidegate").error("%s, after this error", result, exc_info=error)
 
 
 def _may_be_refunded(context: RequestContext, charge: Charge) -> bool:
@@ -221,8 +232,13 @@ async def _refuse(
     for on_breach in filter(
         None, (state.settings.on_breach, limit.rule.on_breach if limit else None)
     ):
-        if context.is_response(response := await context.result_of(on_breach, described, on_loop)):
-            refusal.response = response
+        try:
+            if context.is_response(
+                answer := await context.result_of(on_breach, described, on_loop)
+            ):
+                refusal.response = answer
+        except Exception as error:
+            _swallow(error, state, "on_breach was skipped")
     context.before_refusal(refusal)
     raise refusal from None
 
@@ -276,7 +292,7 @@ async def _price(context: RequestContext, limit: BoundRule, request: Any, on_loo
         key = (context.path(), context.or_address(key, limit))
     cost = limit.cost
     if isinstance(cost, Callback):
-        cost = await result_of(cost, request, on_loop)
+        cost = await context.cost_from(cost, request, on_loop)
     return (Charge(budgets, cost, client, key, limit),)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from tidegate._native import (
     _create_shared_memory,
     _declared,
 )
+from tidegate._sharing import app_store
 from tidegate._types import Policies
 from tidegate._web import bans
 from tidegate._web.owner import Owner
@@ -29,12 +31,13 @@ _log = logging.getLogger("tidegate")
 
 
 class AppState:
-    def __init__(self, owner: Owner, open_store: Callable[[Settings], Any]) -> None:
+    def __init__(self, owner: Owner, app: object, **identity: Any) -> None:
+        """`identity` is for `app_store`, where the call stack does not show whose store it is."""
         self.owner = owner
         self.enabled = owner._enabled
         # False if the limiter was never given this app, and only its decorators are enforced.
         self.attached = False
-        self._open_store = open_store
+        self._app, self._identity = app, identity
         # The automatic store, which lasts as long as this object is kept.
         self._store: Any = None
         self._opened: dict[tuple[str, bool, Stack], Limiter] = {}
@@ -57,6 +60,13 @@ class AppState:
         if self.enabled and _scheme(uri) == "file":
             # A limiter made only as a check would stay listed in the file for good.
             _ = self.bans
+
+    def _open_store(self, settings: Settings) -> object:
+        size, identity = settings.core["max_memory"], self._identity
+        if settings.core["clock"]:
+            # No other process has this clock, so none may join.
+            identity["instance"] = os.urandom(16).hex()
+        return app_store(self._app, max_memory=size, key_prefix=settings.key_prefix, **identity)
 
     @functools.cached_property
     def bans(self) -> _Bans:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from tidegate._web.admission import Pending, begin, run_blocking
 from tidegate._web.block_names import block_name
@@ -104,8 +104,16 @@ class Declarer(Owner, ABC):
             self, lambda: declare_concurrency(self._dialect, count, given), calling_frame()
         )
 
-    def exempt(self, target: T) -> T:
+    @overload
+    def exempt(self) -> Callable[[T], T]: ...
+    @overload
+    def exempt(self, target: T) -> T: ...
+    def exempt(self, target: Any = ..., **options: object) -> Any:
         """Frees a handler, class or group from bans and from the limits further out."""
+        for name in options:
+            raise TypeError(f"unknown option {name!r}; {self._dialect.advice(name) or 'remove it'}")
+        if target is ...:
+            return self.exempt
         holder, name, _ = self._describe(target)
         if put_mark(holder, Mark(self, None, name)):
             note_change()

@@ -18,7 +18,7 @@ from tidegate._web.decorators import Declarer
 from tidegate._web.marks import note_change
 from tidegate._web.request import RequestContext
 from tidegate._web.results import RequestLimit
-from tidegate._web.routes import APPLICATION, first_routes, resolve
+from tidegate._web.routes import APPLICATION, HITS, first_routes, resolve
 from tidegate._web.rules import Callback, KeyCallback, flag
 from tidegate._web.settings import Arguments
 from tidegate._web.site import UNROUTED, Site, sites_of
@@ -200,7 +200,7 @@ class BaseLimiter(Declarer, Generic[App]):
         Other apps may use the same store, so a limit is this app's if its name starts like one.
         """
         names = [route.name for route in site.routes()]
-        names += [APPLICATION, UNROUTED, *self._scopes]
+        names += [APPLICATION, HITS, UNROUTED, *self._scopes]
         ours = re.compile(f"({'|'.join(map(re.escape, names))})($|[:#[ ])")
         opened = self._open_all(site)
         return opened + site.states[self].opened_elsewhere(lambda name: bool(ours.match(name)))

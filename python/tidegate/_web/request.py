@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -143,12 +144,17 @@ class RequestContext(_RequestCharges):
         result = self.call(callback, argument, on_loop)
         return result if type(result) in PLAIN else await self.resolve(result, on_loop)
 
+    async def cost_from(self, callback: Callback, request: object, on_loop: bool) -> Any:
+        """A part of a permit costs a whole one."""
+        cost = await self.result_of(callback, request, on_loop)
+        return math.ceil(cost) if isinstance(cost, float) and 0 <= cost < math.inf else cost
+
     def or_address(self, key: Key | None, limit: BoundRule) -> Key:
         return limit.state.settings.clients.key(self.source) if key is None else key
 
     def describe(self, charge: Charge) -> list[RequestLimit]:
         """One item for each of its stacked rates."""
-        key, rule = self.or_address(charge.key, charge.limit), charge.limit.rule
+        key, rule = self.or_address(charge.key, charge.limit), charge.limit.options
         limiter, readings = charge.budgets.limiter, self.readings(charge.budgets, key)
         amount = functools.partial(Amount.of, limiter, rule)
         return [
@@ -222,7 +228,7 @@ class RequestContext(_RequestCharges):
             elif not await self.result_of(rule.deduct_when, response, on_loop):
                 self.settle_one(charge, 0)
             elif isinstance(rule.cost, Callback):
-                cost = await self.result_of(rule.cost, request, on_loop)
+                cost = await self.cost_from(rule.cost, request, on_loop)
                 if cost != charge.cost:
                     self.settle_one(charge, cost)
 

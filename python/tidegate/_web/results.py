@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tidegate._errors import RateLimited
-from tidegate._native import Limiter, _RequestCharges
+from tidegate._native import FixedWindow, Limiter, SlidingWindow, _RequestCharges
 from tidegate._types import Key
 from tidegate._web.rules import Callback, Rule
 
@@ -57,6 +57,13 @@ class Amount(int):
     def get_expiry(self) -> int:
         """The period, in whole seconds."""
         return math.ceil(self._limiter.policies[self._index]._numbers[1]) if self._limiter else 1
+
+    def _as_text(self) -> str | None:
+        """As the other libraries print it, if it is a limit that they have."""
+        policy = self._limiter and self._limiter.policies[self._index]
+        if isinstance(policy, FixedWindow | SlidingWindow) and policy._numbers[1] % 1 == 0:
+            return f"{self.amount} per {self.multiples} {self.GRANULARITY.name}"
+        return None
 
     def key_for(self, *identifiers: Key) -> Key:
         return identifiers[0]
@@ -137,6 +144,8 @@ class Refusal(Exception):
     limit: RequestLimit
     # What `on_breach` returned, which is sent in place of the default response.
     response: Any = None
+    # What Flask-Limiter and slowapi have in place of `detail`, which their apps' handlers parse.
+    _summary = ""
 
     def _describe_given(self, limit: Any, response: Any = None) -> None:
         """For an app that makes a refusal itself, as those of Flask-Limiter and slowapi can."""
@@ -148,7 +157,9 @@ class Refusal(Exception):
 
     def _describe(self, charges: _RequestCharges, limit: RequestLimit, detail: str = "") -> None:
         self.limit = limit
-        self.detail = detail or limit.error_message or charges.detail()
+        message = detail or limit.error_message
+        self.detail = message or charges.detail()
+        self._summary = message or limit.limit._as_text() or self.detail
         self.headers = dict(charges.wsgi_headers([]))
         seconds = self.headers.get("Retry-After")
         self.retry_after = seconds and int(seconds)

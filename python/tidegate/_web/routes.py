@@ -6,7 +6,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -17,6 +17,8 @@ from tidegate._web.owner import Owner
 from tidegate._web.rules import METHODS, Callback, Rule, Stack, method_of, parse
 
 APPLICATION = "app:all"
+# How the names start of what an app counts by itself, with `limiter.limiter.hit`.
+HITS = "hit"
 # Views are cheap to make, so a limit keeps only this many.
 _MOST_VIEWS = 256
 # The end of a route's template that makes no new route: a format suffix, in the syntax of a regular
@@ -120,12 +122,18 @@ class BoundRule:
         # Whether its charge is known, given the key, and needs nothing more done after that.
         self.needs_only_a_key = not (
             has_others or self.by_path or rule.deduct_when or rule.is_concurrency
-        )
+        ) and not (self.key_func and state.settings.swallows_errors)
         self._views: dict[Stack, _Budgets] = {}
 
     @functools.cached_property
     def budgets(self) -> _Budgets:
         return self._describe(self.open())
+
+    @functools.cached_property
+    def options(self) -> Rule:
+        """The rule as the app is shown it, with the `key_func` that is in force."""
+        by_address: Any = self.state.owner._dialect.address_func
+        return replace(self.rule, key_func=self.key_func or Callback(by_address, True))
 
     def open(self) -> Limiter:
         """The limiter of a limit whose rates are fixed."""

@@ -73,7 +73,11 @@ class Callback:
         """`argument` names what the function may take, if it wants to."""
         if not callable(function):
             raise TypeError(f"{name} must be callable, not {type(function).__name__}")
-        signature = inspect.signature(function)
+        try:
+            signature = inspect.signature(function)
+        except RuntimeError:
+            # A proxy such as Werkzeug's, which has no function behind it until there is an app.
+            return cls(function, argument is not None)
         parameters, takes_one = signature.parameters, _binds(signature, None)
         if name == "a limit" and takes_one and next(iter(parameters)) == "key":
             return cls(function, True, takes_key=True)
@@ -216,6 +220,8 @@ def _fields(
             name in ("cost", "error_message", "scope") and callable(value)
         ):
             fields[name] = Callback.of(name, value, own_arguments.get(name, dialect.argument))
+        elif name == "scope" and isinstance(value, int):
+            fields[name] = str(value)
         elif name in ("error_message", "scope") and not isinstance(value, str):
             raise TypeError(f"{name} must be text or callable, not {type(value).__name__}")
         elif name in ("headers", "dry_run", "block"):

@@ -62,8 +62,14 @@ class Settings:
     strategy: Strategy
     # Whether each URL of a route has its own budgets.
     key_by_path: bool
+    # Whether a limit whose callback raises is skipped, rather than the request failed.
+    swallows_errors: bool
     # The keywords that every core limiter is opened with.
     core: dict[str, Any]
+
+    @property
+    def has_general_limits(self) -> bool:
+        return bool(self.default_limits or self.application_limits)
 
     @classmethod
     def of(cls, dialect: Dialect, arguments: Mapping[str, Any]) -> Settings:
@@ -104,7 +110,8 @@ class Settings:
         proxies = _proxies(given.get("trusted_proxies"))
         prefixes = tuple(_number(given.get(name)) for name in ("ipv4_prefix", "ipv6_prefix"))
         # Flask-Limiter demands a `key_func`, so apps whose limits all have their own pass `True`.
-        is_by_address = given.get("key_func") in (dialect.address_func, True)
+        # It may be a proxy, which cannot be compared before there is an app.
+        is_by_address = any(given.get("key_func") is it for it in (dialect.address_func, True))
         return cls(
             clients=_Clients(proxies, dialect.asgi, given.get("client_header"), *prefixes),
             prefixes=prefixes,
@@ -119,6 +126,7 @@ class Settings:
             on_breach=callback("on_breach", "limit"),
             strategy=compat.strategy(given),
             key_by_path=compat.key_by_path(given),
+            swallows_errors=flag("swallow_errors", given.get("swallow_errors", False)),
             core=core,
         )
 

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from tidegate._native import _Clients
-from tidegate._sharing import app_store
 from tidegate._web.app_state import AppState
 from tidegate._web.marks import CHANGES, layers, note_change
 from tidegate._web.owner import Owner
 from tidegate._web.plan import Plan
 from tidegate._web.routes import FirstRoutes, Route, first_routes
-from tidegate._web.settings import Settings
 
 # Where a request's context is kept in its environ or scope.
 CONTEXT = "tidegate"
@@ -92,15 +89,7 @@ class Site(ABC):
 
     def bind(self, owner: Owner, **identity: Any) -> AppState:
         """Gives a limiter a state on this app, in place of any that it has."""
-
-        def open_store(settings: Settings) -> object:
-            size = settings.core["max_memory"]
-            if settings.core["clock"]:
-                # No other process has this clock, so none may join.
-                identity["instance"] = os.urandom(16).hex()
-            return app_store(self.app, max_memory=size, key_prefix=settings.key_prefix, **identity)
-
-        state = AppState(owner, open_store)
+        state = AppState(owner, self.app, **identity)
         self.configure(state)
         self.states[owner] = state
         _sites.setdefault(owner, WeakKeyDictionary())[self] = None
@@ -115,8 +104,7 @@ class Site(ABC):
             if (state := self.states.get(owner)) is None:
                 instance = f"{owner._instance}:{next(owner._apps_met)}"
                 state = self.bind(owner, source=owner._source, instance=instance)
-                general = state.settings.default_limits or state.settings.application_limits
-                if general and state.enabled and not attaching:
+                if state.settings.has_general_limits and state.enabled and not attaching:
                     self.warn_unattached(owner)
             return state
 

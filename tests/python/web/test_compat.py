@@ -144,7 +144,7 @@ def test_slowapis_set_up_needs_no_init_app(middleware):
     assert site.get("/?user=a").headers["X-RateLimit-Remaining"] == "1"
     assert [site.admitted(3, f"/?user={it}") for it in "ab"] == [1, 2]
     refused = site.get("/?user=a")
-    assert refused.json() == {"error": "Rate limit exceeded: 2/minute"}
+    assert refused.json() == {"error": "Rate limit exceeded: 2 per 1 minute"}
     assert int(refused.headers["Retry-After"]) > 0
     assert site.admitted(3, "/plain") == (1 if middleware else 3)
 

@@ -59,7 +59,7 @@ class RateLimitExceeded(Refusal, TooManyRequests):
 
     def _describe(self, *details: Any) -> None:
         super()._describe(*details)
-        self.description = self.detail
+        self.description = self._summary
 
     def get_body(self, environ: Any = None, scope: Any = None) -> str:
         return self._body
@@ -192,11 +192,7 @@ class FlaskSite(Site):
                 self.configure(state)
             except (TypeError, ValueError, OSError) as error:
                 _log.error("the RATELIMIT_* config set after init_app is ignored: %s", error)
-        idle = [
-            turn
-            for state, turn in self._turns.items()
-            if not (state.settings.default_limits or state.settings.application_limits)
-        ]
+        idle = [turn for it, turn in self._turns.items() if not it.settings.has_general_limits]
         if idle:
             functions = app.before_request_funcs[None]
             app.before_request_funcs[None] = [it for it in functions if it not in idle]

@@ -141,6 +141,8 @@ class StarletteContext(AsgiContext):
     def before_refusal(self, refusal: Refusal) -> None:
         handle_by_default(self.source, RateLimitExceeded, answer)
         self.set_view_rate_limit(True)
+        if self.site.is_like_slowapi:
+            refusal.detail = refusal._summary or refusal.detail
 
     def set_view_rate_limit(self, is_limited: object) -> None:
         view = ViewRateLimit(self) if is_limited else None

@@ -30,12 +30,22 @@ _ARGUMENTS = {
 }
 # By how the name of an argument or key starts.
 _REPLACEMENTS = {
+    "auto_check": "remove it, and put limiter.limit(...) where the app calls limiter.check()",
     "fail_on_first_breach": "remove it, since every limit is asked and a refusal spends nothing",
+    "flags": "remove it, since exempt covers nested blueprints and all limits further out",
     "header_": "the standard headers are sent; set others from limiter.current_limit",
     "meta": "use Limiter(ban=tidegate.Ban('15m', after='10/hour'))",
     "on_meta_breach": "use on_breach",
     "request_identifier": "use key_func, or limiter.shared_limit(...)",
     "retry_after": "Retry-After is in seconds; for a date, set it in app.errorhandler(429)",
+}
+_AS_OPTIONS = "call limiter.limit(...) or limiter.shared_limit(...) with its options"
+NAMES = {
+    **dict.fromkeys(["ApplicationLimit", "Limit", "RouteLimit"], _AS_OPTIONS),
+    **dict.fromkeys(["HEADERS", "HeaderNames"], _REPLACEMENTS["header_"]),
+    "ExemptionScope": _REPLACEMENTS["flags"],
+    "MetaLimit": _REPLACEMENTS["meta"],
+    "get_ipaddr": "use get_remote_address, with Limiter(trusted_proxies=...)",
 }
 
 
@@ -55,7 +65,8 @@ def read_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def merge(arguments: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """The limiter's arguments, with an app's config applied."""
     for key in sorted(values.keys() - _ARGUMENTS.keys()):
-        known = "the keys are " + ", ".join(_PREFIX + key for key in _ARGUMENTS)
+        known = f"if it is the app's own, rename it to APP_{_PREFIX}{key}. The keys are "
+        known += ", ".join(_PREFIX + key for key in _ARGUMENTS)
         raise ValueError(
             f"{_PREFIX}{key} is not a setting of tidegate: {advice(key.lower()) or known}"
         )

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tidegate._native import Limiter
 from tidegate._types import Key
+from tidegate._web.app_state import AppState
 from tidegate._web.limiter import BaseLimiter
 from tidegate._web.request import RequestContext
 from tidegate._web.results import Amount, WindowStats
+from tidegate._web.routes import HITS
 from tidegate._web.rules import Rule, parse
 
 
 class Strategy:
     """`limiter.limiter`. An `item` is a rate, a `RateLimitItem`, or a `RequestLimit.limit`."""
 
-    def __init__(self, owner: BaseLimiter[Any]) -> None:
-        self._owner = owner
-        self.storage = Storage(owner)
+    def __init__(self, owner: BaseLimiter[Any], state: Callable[[], AppState]) -> None:
+        """`state` is where it counts what is not one of the app's limits."""
+        self._owner, self._state = owner, state
+        self.storage = Storage(owner, state)
 
     def hit(self, item: object, *identifiers: str, cost: int = 1) -> bool:
         limiter, _, key = self._find(item, identifiers)
@@ -43,31 +46,29 @@ class Strategy:
         """The limiter, the item's index in its stack, and the key."""
         if isinstance(item, Amount) and item._limiter:
             return item._limiter, item._index, identifiers[0]
-        owner = self._owner
-        context = owner._context()
-        state = context.site.bind_on_request(owner) if context else owner._present_states("hit")[-1]
+        owner, state = self._owner, self._state()
         policies = parse(str(item), state.settings.strategy)
         if len(identifiers) == 2:
             # Those libraries identify a route's budget by the key, and the endpoint or scope.
             names = [state.stored_name(it + str(identifiers[1])) for it in ("", "shared:")]
-            for limiter in (it for it in state.opened() if it.name in names):
-                if policies[0] in limiter.policies:
+            states = [site.states[owner] for site in reversed(owner._present_sites())]
+            for limiter in (it for each in states for it in each.opened()):
+                if limiter.name in names and policies[0] in limiter.policies:
                     return limiter, limiter.policies.index(policies[0]), identifiers[0]
         # In `limits`, the number is part of a budget's identity.
-        return state.limiter(f"hit:{policies[0].rate}", Rule(policies), policies), 0, identifiers
+        return state.limiter(f"{HITS}:{policies[0].rate}", Rule(policies), policies), 0, identifiers
 
 
 class Storage:
     """`limiter.storage`."""
 
-    def __init__(self, owner: BaseLimiter[Any]) -> None:
-        self._owner = owner
+    def __init__(self, owner: BaseLimiter[Any], state: Callable[[], AppState]) -> None:
+        self._owner, self._state = owner, state
         self.reset = owner.reset
 
     def check(self) -> bool:
         """Whether the store answers."""
-        states = self._owner._present_states("check")
-        return not any(state.bans.limiter.peek(None, 0).degraded for state in states)
+        return not self._state().bans.limiter.peek(None, 0).degraded
 
     def clear(self, key: Key) -> None:
         """Resets the present request's limits that have this `key`."""

@@ -1,0 +1,204 @@
+"""What apps read, assign and call on Flask-Limiter's and slowapi's objects, public or not."""
+
+import logging
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import flask
+import pytest
+import tidegate.fastapi
+import tidegate.flask
+from fastapi import Depends, Request, Response
+from sites import PEER, FastAPISite, FlaskSite
+from test_compat import slowapi_site
+from test_flask import configured
+from tidegate import TokenBucket
+from werkzeug.local import LocalProxy
+
+HITS = """
+import multiprocessing
+from tidegate.fastapi import Limiter
+
+limiter = Limiter()
+
+def hit(_):
+    return sum(limiter.limiter.hit("100/hour", "ann") for _ in range(50))
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(4, maxtasksperchild=1) as pool:
+        print(sum(pool.map(hit, range(4), chunksize=1)))
+        limiter.storage.check()
+        limiter.reset()
+        print(sum(pool.map(hit, range(4), chunksize=1)))
+"""
+
+
+@pytest.mark.parametrize("settings", [{}, {"storage_uri": "memory://"}])
+@pytest.mark.parametrize("middleware", [False, True])
+def test_hit_has_one_budget_before_and_after_a_limited_route_is_served(middleware, settings):
+    site = slowapi_site(middleware, **settings)
+    site.limited("9/minute", "/limited")
+    site.route("/")(lambda: site.limiter.limiter.hit("2/minute", "ann"))
+    site.route("/ready")(lambda: site.limiter._storage.check())
+    paths = ["/ready", "/", "/limited", "/", "/"]
+    assert [site.get(it).text for it in paths] == ["true", "true", "", "true", "false"]
+    site.limiter.reset()
+    assert site.get().text == "true"
+
+
+def test_workers_share_and_reset_the_hits_of_a_limiter_with_no_app(tmp_path):
+    (script := tmp_path / "hits.py").write_text(HITS)
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert (ran.stdout.split(), ran.stderr) == (["100", "100"], "")
+
+
+@pytest.mark.parametrize("middleware", [False, True])
+def test_a_dependency_can_check_the_limits_of_a_function_that_it_never_calls(middleware):
+    site = slowapi_site(middleware)
+
+    @site.limiter.limit("2/minute")
+    def marker(request: Request):
+        raise AssertionError
+
+    async def check(request: Request):
+        site.limiter._check_request_limit(request, marker, False)
+
+    site.app.get("/", dependencies=[Depends(check)])(lambda: "")
+    assert (site.admitted(3), site.admitted(3, peer="192.0.2.2")) == (2, 2)
+
+
+def test_a_check_of_default_limits_that_nothing_enforces_says_what_to_add():
+    limiter = tidegate.fastapi.Limiter(default_limits=["1/minute"])
+    with pytest.raises(RuntimeError, match="SlowAPIMiddleware"):
+        limiter._check_request_limit(None, None)
+
+
+def test_a_handler_can_ask_the_limit_and_the_limiter_for_the_key():
+    site = slowapi_site(False)
+    site.limited("0/minute")
+
+    @site.app.exception_handler(tidegate.fastapi.RateLimitExceeded)
+    def refuse(request, error):
+        response = Response(f"{error.limit.key_func(request)} {site.limiter._key_func(request)}")
+        site.limiter._inject_asgi_headers(response.headers, request.state.view_rate_limit)
+        return response
+
+    response = site.get()
+    assert (response.text, response.headers["X-RateLimit-Limit"]) == (f"{PEER} {PEER}", "0")
+
+
+@pytest.mark.parametrize(
+    ("limit", "text"),
+    [
+        ("1/minute", "1 per 1 minute"),
+        ("9/second; 1 per 2 hours", "1 per 2 hour"),
+        (lambda: "1/day", "1 per 1 day"),
+        (TokenBucket("1/hour"), "Rate limit exceeded. Retry in 3600 seconds."),
+    ],
+)
+def test_a_refusal_describes_its_limit_as_the_original_does(limit, text):
+    sites = {"description": FlaskSite(), "detail": slowapi_site(False)}
+    for name, site in sites.items():
+        site.handle(429, lambda error, name=name: (429, getattr(error, name)))
+        site.limited(limit)
+        assert [site.get().text for _ in range(2)] == ["", text]
+
+
+def test_an_app_that_is_not_set_up_as_for_slowapi_keeps_the_sentence(site):
+    site.handle(429, lambda error: (429, error.detail))
+    site.limited("1/minute")
+    assert [site.get().text for _ in range(2)][1] == "Rate limit exceeded. Retry in 60 seconds."
+
+
+def test_slowapis_handler_answers_a_refusal_that_the_app_made():
+    site = slowapi_site(True)
+
+    @site.app.get("/")
+    def refuse():
+        limit = SimpleNamespace(error_message=None, limit="5 per 1 day")
+        raise tidegate.fastapi.RateLimitExceeded(limit)
+
+    assert site.get().json() == {"error": "Rate limit exceeded: 5 per 1 day"}
+
+
+def fail(*_):
+    raise LookupError("no user")
+
+
+@pytest.mark.parametrize("option", ["key_func", "cost", "exempt_when"])
+def test_swallow_errors_skips_only_the_limit_whose_callback_raises(make_site, option, caplog):
+    site = make_site(swallow_errors=True)
+    site.add("/", site.limiter.limit("1/minute", **{option: fail}), site.limiter.limit("2/hour"))
+    assert site.admitted(3) == 2
+    assert "was skipped" in caplog.text
+    assert "no user" in caplog.text
+
+
+def test_swallow_errors_keeps_a_refusal_whose_on_breach_raises(make_site):
+    site = make_site(swallow_errors=True, on_breach=fail)
+    site.limited("1/minute")
+    assert site.statuses(2) == [200, 429]
+
+
+def test_a_part_of_a_permit_costs_a_whole_one(site):
+    site.limited("5/minute", cost=lambda: 1.5, deduct_when=lambda response: True)
+    assert site.admitted(4) == 2
+
+
+def test_a_scope_may_be_a_number():
+    site = FlaskSite()
+
+    @site.app.get("/<int:number>")
+    def item(number):
+        with site.limiter.limit("1/minute", scope=number):
+            return ""
+
+    assert [site.get(it).status_code for it in ("/1", "/1", "/2")] == [200, 429, 200]
+
+
+def test_a_key_func_may_be_a_proxy_that_needs_the_app():
+    site = FlaskSite(LocalProxy(lambda: flask.current_app.config["KEY"]))
+    site.app.config["KEY"] = lambda: flask.request.args["user"]
+    site.limited("1/minute")
+    assert [site.admitted(2, f"/?user={it}") for it in "ab"] == [1, 1]
+
+
+def test_exempt_may_be_called_with_no_arguments(make_site):
+    site = make_site(default_limits=["1/minute"])
+    site.add("/", site.limiter.exempt())
+    assert site.admitted(3) == 3
+
+
+def test_the_limiter_has_its_arguments_and_its_logger(make_site):
+    limiter = make_site(storage_uri="shm://members", key_prefix="shop").limiter
+    assert (limiter._storage_uri, limiter._key_prefix) == ("shm://members", "shop")
+    assert limiter.logger is logging.getLogger("tidegate")
+    # A subclass may do this.
+    limiter._key_prefix = "shop"
+
+
+@pytest.mark.parametrize("name", ["_storage_uri", "storage_uri", "_key_func", "_default_limits"])
+def test_assigning_an_argument_says_what_to_write(site, name, caplog):
+    advice = f"write Limiter({name.lstrip('_')}=...)"
+    with pytest.raises(AttributeError) as error:
+        setattr(site.limiter, name, "other")
+    assert advice in str(error.value)
+
+    site.route("/")(lambda: setattr(site.limiter, name, "other") or "")
+    assert site.admitted(1) == 1
+    assert advice in caplog.text
+
+
+def test_what_tidegate_lacks_says_what_to_write():
+    with pytest.raises(ImportError, match="exempt covers nested blueprints"):
+        from tidegate.flask import ExemptionScope  # noqa: F401
+    with pytest.raises(ImportError, match="trusted_proxies"):
+        from tidegate.fastapi import get_ipaddr  # noqa: F401
+    assert not hasattr(tidegate.flask, "anything_else")
+    with pytest.raises(TypeError, match="exempt covers nested blueprints"):
+        FlaskSite().limiter.exempt(flags=1)
+    with pytest.raises(TypeError, match="'flags'; remove it"):
+        FastAPISite().limiter.exempt(flags=1)
+    with pytest.raises(ValueError, match="rename it to APP_RATELIMIT_GUESTS"):
+        configured(GUESTS="5/minute")
