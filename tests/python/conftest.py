@@ -1,5 +1,7 @@
 """Fixtures that run a test on every store."""
 
+import os
+import shutil
 import tempfile
 from functools import partial
 
@@ -14,11 +16,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """A Redis limiter's fall-back lasts until a reboot, so it must not go in the usual place."""
-    directory, patch = tempfile.TemporaryDirectory(), pytest.MonkeyPatch()
-    patch.setenv("TIDEGATE_SHM_DIR", directory.name)
+    directory, patch = tempfile.mkdtemp(), pytest.MonkeyPatch()
+    patch.setenv("TIDEGATE_SHM_DIR", directory)
     if config.getoption("--no-redis"):
         patch.setattr(Server, "__enter__", lambda _: pytest.skip("it needs a Redis server"))
-    config.add_cleanup(directory.cleanup)
+    # The default stores stay mapped until exit, and Windows cannot delete a file that is mapped.
+    config.add_cleanup(partial(shutil.rmtree, directory, ignore_errors=os.name == "nt"))
     config.add_cleanup(patch.undo)
     # This process's default stores are made once. Make them where its workers will look for them,
     # before any test has chosen a directory of its own.

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import math
 import os
@@ -210,12 +211,18 @@ def test_a_refund_on_another_thread_wakes_a_task_on_any_loop(kind):
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts open files")
-def test_closed_loops_leave_no_sockets_behind():
+@pytest.mark.parametrize("make_loop", [asyncio.new_event_loop, LoopWithoutReaders])
+def test_closed_loops_leave_no_sockets_behind(make_loop):
     limiter = Limiter("1/2ms")
 
     def open_files_after(loops):
         for _ in range(loops):
-            asyncio.run(asyncio.wait_for(queue_and_finish(), 30))
+            with contextlib.closing(make_loop()) as loop:
+                loop.run_until_complete(asyncio.wait_for(queue_and_finish(), 30))
+        # A loop without readers has a thread, which looks once a second whether it is closed.
+        for watcher in [it for it in threading.enumerate() if it.name == "tidegate-wakeups"]:
+            watcher.join(30)
+            assert not watcher.is_alive()
         gc.collect()
         return len(os.listdir("/proc/self/fd"))
 
