@@ -57,7 +57,7 @@ def app_store(
         max_memory,
     )
     is_first_worker = not supervisor or store.add_supervisor(supervisor)
-    is_ours = store.origin == program or store.pid in (supervisor, os.getppid())
+    is_ours = store.origin == program or store.pid in (supervisor, process.parent_id())
     if is_first_worker and not is_ours:
         _log.warning(
             "the app %s shares its budgets with a server that was started separately (process "

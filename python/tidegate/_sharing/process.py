@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 
 from tidegate._native import _exec_id, _is_bare_fork
@@ -82,9 +83,42 @@ def _own_id(authkey: str) -> str:
     return digest(exec_id) if exec_id else authkey
 
 
+def parent_id() -> int:
+    """The process that started this one.
+
+    On Windows a virtual environment's Python is a launcher, which runs the real one as its child.
+    Only multiprocessing starts the real one itself.
+    """
+    parent = os.getppid()
+    if sys.platform == "win32" and not _is_multiprocessing_helper():
+        real = getattr(sys, "_base_executable", sys.executable)
+        if Path(real).resolve() != Path(sys.executable).resolve():
+            return _parent_of(parent) or parent
+    return parent
+
+
+if sys.platform == "win32":
+
+    def _parent_of(pid: int) -> int:
+        """Zero if Windows will not say."""
+        import _winapi
+        import ctypes
+
+        try:
+            handle = _winapi.OpenProcess(0x1000, False, pid)  # PROCESS_QUERY_LIMITED_INFORMATION
+        except OSError:
+            return 0
+        # PROCESS_BASIC_INFORMATION is six words, and the last is the parent's id.
+        words = (ctypes.c_size_t * 6)()
+        query = ctypes.WinDLL("ntdll").NtQueryInformationProcess
+        query(ctypes.c_void_p(handle), 0, words, ctypes.sizeof(words), None)
+        _winapi.CloseHandle(handle)
+        return int(words[-1])
+
+
 def supervisor() -> int | None:
     """The process that would replace this one if it ended, where that is known."""
-    parent, ppid = multiprocessing.parent_process(), os.getppid()
+    parent, ppid = multiprocessing.parent_process(), parent_id()
     # On Windows, a virtual environment's launcher stands between parent and child.
     if parent and (os.name == "nt" or parent.pid == ppid):
         return parent.pid

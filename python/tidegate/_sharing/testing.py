@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-from tidegate._sharing.process import digest, module_name, program_id, stack, supervisor
+from tidegate._sharing.process import digest, module_name, parent_id, program_id, stack, supervisor
 
 _RUNNERS = (
     "_pytest.",
@@ -105,7 +105,7 @@ def _export_run() -> None:
         os.environ[_RUN_VARIABLE] = f"{runner} {'pytest' if _has_pytest(frames) else 'other'}"
     elif os.environ.get("PYTEST_CURRENT_TEST"):
         # A runner that never imported tidegate is taken to be the parent.
-        os.environ[_RUN_VARIABLE] = os.environ.get(_RUN_VARIABLE) or f"{os.getppid()} pytest"
+        os.environ[_RUN_VARIABLE] = os.environ.get(_RUN_VARIABLE) or f"{parent_id()} pytest"
 
 
 _export_run()
