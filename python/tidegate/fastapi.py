@@ -74,9 +74,6 @@ class Limiter(slowapi.Limiter):
     _dialect = Dialect("request", True, get_remote_address, slowapi.advice)
     _keeps_generators = True
 
-    def _site_of(self, app: Starlette) -> StarletteSite:
-        return StarletteSite.of(app, app.router)
-
     def _install(self, site: Site) -> None:
         assert isinstance(site, StarletteSite)
         if site.has_middleware:

@@ -113,7 +113,7 @@ async def _decide(
                 key = limit.key_func and await context.result_of(limit.key_func, request, on_loop)
                 places += ((limit, context.or_address(key, limit)),)
         except Exception as error:
-            _swallow(error, limit.state, f"{limit.where} was skipped")
+            _swallow(error, limit.state, limit.where)
     if group.bans_keys:
         bans = await _with_keys(context, group, request, on_loop, charges, bans)
 
@@ -126,11 +126,21 @@ async def _decide(
         context.expect_deductions(deductions)
 
 
-def _swallow(error: Exception, state: AppState, result: str) -> None:
+def _swallow(error: Exception, state: AppState, skipped: str) -> None:
     """Logs a callback's error under `swallow_errors`, and otherwise raises it."""
     if isinstance(error, Refusal) or not state.settings.swallows_errors:
         raise error
-    logging.getLogger("tidegate").error("%s, after this error", result, exc_info=error)
+    logging.getLogger("tidegate").error("%s was skipped, after this error", skipped, exc_info=error)
+
+
+async def _result_or_none(
+    context: RequestContext, state: AppState, callback: Callback, argument: Any, on_loop: bool
+) -> Any:
+    try:
+        return await context.result_of(callback, argument, on_loop)
+    except Exception as error:
+        _swallow(error, state, "a callback")
+        return None
 
 
 def _may_be_refunded(context: RequestContext, charge: Charge) -> bool:
@@ -224,7 +234,7 @@ async def _refuse(
     context.refund_joined(group)
     message = limit and limit.rule.error_message
     if isinstance(message, Callback):
-        message = str(await context.result_of(message, request, on_loop))
+        message = str(await _result_or_none(context, state, message, request, on_loop) or "")
     if message:
         described = replace(described, error_message=message)
     refusal = context.refusal._of(context, described)
@@ -232,13 +242,9 @@ async def _refuse(
     for on_breach in filter(
         None, (state.settings.on_breach, limit.rule.on_breach if limit else None)
     ):
-        try:
-            if context.is_response(
-                answer := await context.result_of(on_breach, described, on_loop)
-            ):
-                refusal.response = answer
-        except Exception as error:
-            _swallow(error, state, "on_breach was skipped")
+        response = await _result_or_none(context, state, on_breach, described, on_loop)
+        if context.is_response(response):
+            refusal.response = response
     context.before_refusal(refusal)
     raise refusal from None
 
@@ -247,7 +253,7 @@ async def _is_filtered(
     context: RequestContext, state: AppState, request: Any, on_loop: bool
 ) -> bool:
     for callback in state.owner._filters:
-        if await context.result_of(callback, request, on_loop):
+        if await _result_or_none(context, state, callback, request, on_loop):
             return True
     return False
 

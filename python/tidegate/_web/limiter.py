@@ -31,6 +31,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class BaseLimiter(Declarer, Generic[App]):
+    _lacks_enabled = False
+
     def __init__(
         self,
         key_func: KeyCallback | None = None,
@@ -55,15 +57,22 @@ class BaseLimiter(Declarer, Generic[App]):
     @property
     def enabled(self) -> bool:
         """Whether limits are enforced, in this process. It can be assigned at any time."""
+        if self._lacks_enabled:
+            raise AttributeError("enabled was deleted")
         return next((state.enabled for state in reversed(self._states())), self._enabled)
 
     @enabled.setter
     def enabled(self, enabled: bool) -> None:
         states = self._states()
-        self._enabled = flag("enabled", enabled)
+        self._enabled, self._lacks_enabled = flag("enabled", enabled), False
         for state in states:
             state.enabled = self._enabled
         note_change()
+
+    @enabled.deleter
+    def enabled(self) -> None:
+        """`mock.patch` ends by deleting it, and assigns the old value only if it is then gone."""
+        self._lacks_enabled = True
 
     @property
     def storage_uri(self) -> str | None:

@@ -58,12 +58,12 @@ class Amount(int):
         """The period, in whole seconds."""
         return math.ceil(self._limiter.policies[self._index]._numbers[1]) if self._limiter else 1
 
-    def _as_text(self) -> str | None:
+    def _as_text(self) -> str:
         """As the other libraries print it, if it is a limit that they have."""
         policy = self._limiter and self._limiter.policies[self._index]
         if isinstance(policy, FixedWindow | SlidingWindow) and policy._numbers[1] % 1 == 0:
             return f"{self.amount} per {self.multiples} {self.GRANULARITY.name}"
-        return None
+        return ""
 
     def key_for(self, *identifiers: Key) -> Key:
         return identifiers[0]
@@ -159,7 +159,7 @@ class Refusal(Exception):
         self.limit = limit
         message = detail or limit.error_message
         self.detail = message or charges.detail()
-        self._summary = message or limit.limit._as_text() or self.detail
+        self._summary = message or limit.limit._as_text()
         self.headers = dict(charges.wsgi_headers([]))
         seconds = self.headers.get("Retry-After")
         self.retry_after = seconds and int(seconds)

@@ -17,7 +17,7 @@ from tidegate._web.owner import Owner
 from tidegate._web.rules import METHODS, Callback, Rule, Stack, method_of, parse
 
 APPLICATION = "app:all"
-# How the names start of what an app counts by itself, with `limiter.limiter.hit`.
+# How the names start of what an app counts by itself, as with `limiter.limiter.hit`.
 HITS = "hit"
 # Views are cheap to make, so a limit keeps only this many.
 _MOST_VIEWS = 256

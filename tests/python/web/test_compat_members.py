@@ -4,14 +4,16 @@ import logging
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import flask
 import pytest
 import tidegate.fastapi
 import tidegate.flask
-from fastapi import Depends, Request, Response
+from fastapi import Depends, Request, Response, WebSocket
 from sites import PEER, FastAPISite, FlaskSite
 from test_compat import slowapi_site
+from test_fastapi import converse
 from test_flask import configured
 from tidegate import TokenBucket
 from werkzeug.local import LocalProxy
@@ -40,9 +42,11 @@ def test_hit_has_one_budget_before_and_after_a_limited_route_is_served(middlewar
     site = slowapi_site(middleware, **settings)
     site.limited("9/minute", "/limited")
     site.route("/")(lambda: site.limiter.limiter.hit("2/minute", "ann"))
+    assert site.limiter.limiter.hit("2/minute", "bob", cost=2)
     site.route("/ready")(lambda: site.limiter._storage.check())
     paths = ["/ready", "/", "/limited", "/", "/"]
     assert [site.get(it).text for it in paths] == ["true", "true", "", "true", "false"]
+    assert not site.limiter.limiter.test("2/minute", "bob")
     site.limiter.reset()
     assert site.get().text == "true"
 
@@ -68,10 +72,97 @@ def test_a_dependency_can_check_the_limits_of_a_function_that_it_never_calls(mid
     assert (site.admitted(3), site.admitted(3, peer="192.0.2.2")) == (2, 2)
 
 
-def test_a_check_of_default_limits_that_nothing_enforces_says_what_to_add():
-    limiter = tidegate.fastapi.Limiter(default_limits=["1/minute"])
-    with pytest.raises(RuntimeError, match="SlowAPIMiddleware"):
-        limiter._check_request_limit(None, None)
+def checking_in_middleware(site, check):
+    @site.app.middleware("http")
+    async def middleware(request, call_next):
+        try:
+            check(request)
+        except tidegate.fastapi.RateLimitExceeded as error:
+            return Response(error.detail, 429)
+        return site.limiter._inject_headers(await call_next(request), request.state.view_rate_limit)
+
+    site.add("/a")
+    site.add("/b")
+
+
+@pytest.mark.parametrize(("kind", "others"), [("default_limits", 2), ("application_limits", 0)])
+def test_an_apps_own_middleware_can_check_the_general_limits(kind, others):
+    site = slowapi_site(False, **{kind: ["2/minute"]})
+    checking_in_middleware(site, lambda request: site.limiter._check_request_limit(request, None))
+    assert site.get("/a").headers["X-RateLimit-Remaining"] == "1"
+    assert (site.admitted(3, "/a"), site.admitted(3, "/b")) == (1, others)
+    assert site.get("/a").text == "2 per 1 minute"
+    site.limiter.reset()
+    assert site.admitted(3, "/a") == 2
+
+
+@pytest.mark.parametrize(("style", "others"), [(None, 2), ("endpoint", 0)])
+@pytest.mark.parametrize("middleware", [False, True])
+def test_an_apps_own_middleware_can_check_a_functions_limits(middleware, style, others):
+    site = slowapi_site(middleware, key_style=style)
+    marker = site.limiter.limit("2/minute", methods=["GET"])(lambda request: None)
+    checking_in_middleware(site, lambda it: site.limiter._check_request_limit(it, marker, False))
+    assert (site.admitted(3, "/a"), site.admitted(3, "/b")) == (2, others)
+    assert site.statuses(1, "/a", "POST") == [405]
+
+
+def test_a_check_gives_the_defaults_to_an_endpoint_that_has_no_limit_and_is_not_exempt():
+    site = slowapi_site(False, default_limits=["2/minute"])
+
+    def check(request: Request):
+        site.limiter._check_request_limit(request, request.scope["endpoint"], False)
+
+    site.app.router.dependencies.append(Depends(check))
+    site.add("/")
+    site.add("/free", site.limiter.exempt)
+    site.limited("3/minute", "/own")
+    assert [site.admitted(5, it) for it in ("/", "/free", "/own")] == [2, 5, 3]
+
+
+def test_a_subclass_that_overrides_the_check_is_told_what_to_write(site):
+    with pytest.raises(TypeError, match="request_filter"):
+        type("Mine", (site.module.Limiter,), {"_check_request_limit": fail, "__module__": "app"})
+
+
+def test_a_subclass_may_assign_an_argument_that_it_also_passes_on(site):
+    class Mine(site.module.Limiter):
+        def __init__(self, prefix):
+            self._key_prefix = None
+            super().__init__(key_prefix=prefix)
+            self._key_prefix = prefix
+
+    assert Mine("shop")._key_prefix == "shop"
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_mock_can_patch_enabled_and_put_it_back(make_site, enabled):
+    site = make_site(enabled=enabled)
+    site.limited("0/minute")
+    with mock.patch.object(site.limiter, "enabled", not enabled):
+        assert site.admitted(1) == enabled
+    assert (site.limiter.enabled, site.admitted(1)) == (enabled, not enabled)
+
+
+def test_a_key_func_can_read_a_websockets_method():
+    site = slowapi_site(False)
+    site.limiter = site.module.Limiter(
+        lambda request: request.method, app=site.app, default_limits=["1/hour"]
+    )
+
+    @site.app.websocket("/")
+    async def accept(socket: WebSocket):
+        await socket.accept()
+
+    accepted, refused = (converse(site.app, "/")[0] for _ in range(2))
+    assert (accepted["type"], refused["status"]) == ("websocket.accept", 429)
+
+
+def test_slowapis_handler_names_a_ban():
+    site = slowapi_site(True)
+    site.add("/")
+    site.get()
+    site.limiter.ban(PEER, 60)
+    assert site.get().json() == {"error": "Rate limit exceeded: ban"}
 
 
 def test_a_handler_can_ask_the_limit_and_the_limiter_for_the_key():
@@ -135,9 +226,10 @@ def test_swallow_errors_skips_only_the_limit_whose_callback_raises(make_site, op
     assert "no user" in caplog.text
 
 
-def test_swallow_errors_keeps_a_refusal_whose_on_breach_raises(make_site):
+def test_swallow_errors_keeps_a_refusal_whose_other_callbacks_raise(make_site):
     site = make_site(swallow_errors=True, on_breach=fail)
-    site.limited("1/minute")
+    site.limiter.request_filter(fail)
+    site.limited("1/minute", error_message=fail)
     assert site.statuses(2) == [200, 429]
 
 
@@ -174,8 +266,6 @@ def test_the_limiter_has_its_arguments_and_its_logger(make_site):
     limiter = make_site(storage_uri="shm://members", key_prefix="shop").limiter
     assert (limiter._storage_uri, limiter._key_prefix) == ("shm://members", "shop")
     assert limiter.logger is logging.getLogger("tidegate")
-    # A subclass may do this.
-    limiter._key_prefix = "shop"
 
 
 @pytest.mark.parametrize("name", ["_storage_uri", "storage_uri", "_key_func", "_default_limits"])
@@ -195,6 +285,8 @@ def test_what_tidegate_lacks_says_what_to_write():
         from tidegate.flask import ExemptionScope  # noqa: F401
     with pytest.raises(ImportError, match="trusted_proxies"):
         from tidegate.fastapi import get_ipaddr  # noqa: F401
+    with pytest.raises(AttributeError, match=r"limiter\.reset\(\)"):
+        FastAPISite().limiter._storage = object()
     assert not hasattr(tidegate.flask, "anything_else")
     with pytest.raises(TypeError, match="exempt covers nested blueprints"):
         FlaskSite().limiter.exempt(flags=1)

@@ -59,7 +59,7 @@ class RateLimitExceeded(Refusal, TooManyRequests):
 
     def _describe(self, *details: Any) -> None:
         super()._describe(*details)
-        self.description = self._summary
+        self.description = self._summary or self.detail
 
     def get_body(self, environ: Any = None, scope: Any = None) -> str:
         return self._body

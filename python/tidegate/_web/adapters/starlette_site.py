@@ -424,9 +424,15 @@ def find_connection(values: Iterable[object]) -> HTTPConnection | None:
     return next((it for it in values if isinstance(it, HTTPConnection)), None)
 
 
+class _Handshake(HTTPConnection):
+    """Callbacks that were written for requests may read a WebSocket's method too."""
+
+    method = "GET"
+
+
 def _connection(scope: Scope) -> HTTPConnection:
     """It cannot read the body, which would take that away from the handler."""
-    return Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
+    return Request(scope) if scope["type"] == "http" else _Handshake(scope)
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:

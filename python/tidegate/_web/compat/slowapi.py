@@ -8,12 +8,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tidegate._web.adapters.starlette_site import Middleware, StarletteSite
-from tidegate._web.admission import run_blocking
+from tidegate._web.adapters.starlette_site import Middleware, StarletteContext, StarletteSite
+from tidegate._web.admission import begin, run_blocking
 from tidegate._web.compat.limiter import CompatLimiter
 from tidegate._web.compat.limits import ViewRateLimit
-from tidegate._web.marks import guards_on
+from tidegate._web.marks import Mark, function_label, marks_on
+from tidegate._web.plan import LimitGroup
+from tidegate._web.request import new_context
 from tidegate._web.results import Refusal
+from tidegate._web.routes import APPLICATION, HITS, Names, Route
 
 _REPLACEMENTS = {
     "auto_check": "use enabled=False",
@@ -56,7 +59,8 @@ class SlowAPIMiddleware:
 def _rate_limit_exceeded_handler(request: Request, exc: Exception) -> Response:
     """Answers a refusal with slowapi's body."""
     assert isinstance(exc, Refusal)
-    return JSONResponse({"error": f"Rate limit exceeded: {exc._summary}"}, 429, exc.headers)
+    detail = exc._summary or exc.limit.name or exc.detail
+    return JSONResponse({"error": f"Rate limit exceeded: {detail}"}, 429, exc.headers)
 
 
 class Limiter(CompatLimiter[Starlette]):
@@ -75,12 +79,31 @@ class Limiter(CompatLimiter[Starlette]):
     def _check_request_limit(
         self, request: Request, endpoint_func: object, in_middleware: bool = True
     ) -> None:
-        """Enforces a function's limits without calling it."""
-        if not in_middleware:
-            for guard in guards_on(endpoint_func):
-                if pending := self._begin(guard, (request,), {}, False):
-                    run_blocking(pending)
-        elif self.enabled and self._settings.has_general_limits and not self._was_given_an_app:
-            raise RuntimeError(
-                "default and application limits need app.add_middleware(SlowAPIMiddleware)"
-            )
+        """Decides a function's limits, or the application's, from the app's own code."""
+        marks = [it for it in marks_on(endpoint_func) if it.owner is self]
+        rules = [it.rule for it in marks if it.rule]
+        if not self.enabled or len(rules) < len(marks):
+            return
+        state, label = self._own_state(), f"{HITS}:{function_label(endpoint_func or self)}"
+        named = [] if in_middleware else [(it, label) for it in rules]
+        # A limiter that has its app enforces the others by itself.
+        if not self._was_given_an_app:
+            if in_middleware:
+                named += [(it, APPLICATION) for it in state.settings.application_limits]
+            if not any(it.replaces_outer_limits for it in rules):
+                named += [(it, label) for it in state.settings.default_limits]
+        method = Route(label).plan_method(request.scope.get("method", "GET"))
+        names, where = Names(method), "a limit that _check_request_limit decides"
+        limits = [names.bind(state, Mark(self, rule, where), name) for rule, name in named]
+        limits = [it for it in limits if it.rule.methods is None or method in it.rule.methods]
+
+        context = new_context(StarletteContext, self._site_of(request.app), request.scope)
+        context.sees_response = False
+        context.site.keep_current()
+        if limits or not hasattr(request.state, "view_rate_limit"):
+            context.set_view_rate_limit(limits)
+        if limits and (pending := begin(context, LimitGroup(limits, []), request, False)):
+            run_blocking(pending)
+
+    def _site_of(self, app: Starlette) -> StarletteSite:
+        return StarletteSite.of(app, app.router)
