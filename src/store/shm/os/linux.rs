@@ -163,7 +163,8 @@ pub(crate) fn exec_id() -> Option<Vec<u8>> {
 /// The fields of proc_pid_stat(5), from the third on. The second, the command's name, may hold
 /// anything.
 fn status(pid: impl std::fmt::Display) -> Option<Vec<String>> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The main thread's, because qemu-user makes up the flags and start time in a process's own.
+    let stat = fs::read(format!("/proc/{pid}/task/{pid}/stat")).ok()?;
     let after_name = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?);
     Some(after_name.split_whitespace().map(Into::into).collect())
 }
@@ -178,7 +179,8 @@ pub(crate) fn process_start(pid: u32) -> Option<u64> {
 #[cfg(feature = "python")]
 pub(crate) fn is_bare_fork() -> bool {
     const PF_FORKNOEXEC: u64 = 0x40;
-    let flags = status("self").and_then(|fields| fields.get(6)?.parse::<u64>().ok());
+    let own = fs::read_link("/proc/self").ok().and_then(|pid| status(pid.display()));
+    let flags = own.and_then(|fields| fields.get(6)?.parse::<u64>().ok());
     match flags {
         // gVisor reports no flags. Every `exec` has its own addresses in the auxiliary vector.
         None | Some(0) => {
