@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -28,8 +30,8 @@ def get_many(port, path, count):
         return list(pool.map(lambda _: get(port, path), range(count)))
 
 
-def wait_for_workers(server, port):
-    workers, deadline = set(), time.monotonic() + 90
+def wait_for_workers(server, port, workers):
+    deadline = time.monotonic() + 90
     while len(workers) < WORKERS:
         if server.poll() is not None or time.monotonic() > deadline:
             sys.exit(f"Only {len(workers)} of {WORKERS} workers started.")
@@ -37,7 +39,6 @@ def wait_for_workers(server, port):
             workers |= {json.loads(body)["worker"] for _, body in get_many(port, "/health", 32)}
         except ConnectionError:
             time.sleep(0.1)
-    return sorted(workers)
 
 
 def main():
@@ -47,16 +48,21 @@ def main():
     print(f'uvicorn {options}\n{REQUESTS:,} requests to @limiter.limit("{LIMIT}/hour")\n')
     options += " --log-level warning --timeout-worker-healthcheck 60"
     command = [sys.executable, "-m", "uvicorn", *options.split()]
+    workers = set()
     with subprocess.Popen(command, cwd=Path(__file__).parent) as server:
         try:
-            workers = wait_for_workers(server, port)
+            wait_for_workers(server, port, workers)
             replies = get_many(port, "/", REQUESTS)
         finally:
             server.terminate()
+            if os.name == "nt":  # There the server is killed before it can stop its workers.
+                server.wait()
+                for worker in workers:
+                    os.kill(worker, signal.SIGTERM)
 
     admitted = Counter(json.loads(body)["worker"] for it, body in replies if it.status == 200)
     refusals = [(response, body) for response, body in replies if response.status == 429]
-    for worker in workers:
+    for worker in sorted(workers):
         print(f"  worker {worker:<8} admitted {admitted[worker]:3}")
     print(f"  {'in all':15} admitted {admitted.total():3}, refused {len(refusals)}\n")
     if (admitted.total(), len(refusals)) != (LIMIT, REQUESTS - LIMIT):

@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from stopping import terminate
 from tidegate._native import _stores
 
 APPS = Path(__file__).parent / "apps"
@@ -52,9 +53,7 @@ class Stores:
             _stores()
             return not self.files()
 
-        # Windows cannot delete a file that is mapped, so there the next program removes it.
-        if os.name != "nt":
-            until("the stores to be removed", is_empty)
+        until("the stores to be removed", is_empty)
 
 
 def free_port():
@@ -105,8 +104,8 @@ class Server:
         until(f"{workers} workers to refuse", all_refuse)
         return [status for status, _ in replies].count(200)
 
-    def stop(self, how=signal.SIGTERM):
-        self.process.send_signal(how)
+    def stop(self):
+        terminate(self.process)
         self.process.wait(90)
 
 
@@ -137,7 +136,7 @@ def serving(command, cwd=APPS, port=None, **environment):
         finally:
             print(server.log())
             if os.name == "nt":
-                subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], check=False)
+                terminate(process)
             else:
                 # The group was made for this server, and holds any workers that outlived it.
                 with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tidegate
-from launching import APPS, LIMIT, Server, free_port, serving
+from launching import APPS, LIMIT, Server, free_port, serving, until
 
 GUNICORN = "gunicorn flask_app:app --bind 127.0.0.1:{port} --no-control-socket"
 # A busy machine takes longer to start a worker than uvicorn waits by default.
@@ -94,6 +94,17 @@ def test_a_reload_keeps_the_budgets_of_an_edited_app(tmp_path):
         assert [server.admitted(1, path, besides=old) for path in SHARED[:3]] == [0] * 3
 
 
+def test_flask_s_reloader_keeps_the_budget_and_is_no_separate_server(tmp_path):
+    app = Path(shutil.copy(APPS / "flask_app.py", tmp_path))
+    with serving("flask --app flask_app run --reload --port {port}", cwd=tmp_path) as server:
+        old = server.workers(1)
+        assert server.admitted(1) == LIMIT
+        # The reloader misses an edit that comes before its first look at the file.
+        until("a reload", lambda: "reloading" in server.log() or app.touch())
+        assert server.admitted(1, besides=old) == 0
+        assert "separately" not in server.log()
+
+
 @unix
 @pytest.mark.parametrize("hook", ["post_fork", "post_worker_init"])
 def test_a_limiter_from_a_gunicorn_hook_is_one_budget(hook):
@@ -152,7 +163,8 @@ def test_gunicorn_s_usr2_upgrade_keeps_the_budget(stores, tmp_path):
 def test_workers_whose_master_is_killed_before_the_first_request_still_share():
     with serving(f"{UVICORN} --workers 3") as server:
         server.workers(3)
-        server.stop(signal.SIGKILL)
+        server.process.kill()
+        server.process.wait(90)
         assert server.admitted(3) == LIMIT
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from stopping import terminate
 
 PATHS = ("/plain", "/coroutine", "/throttled")
 COMMANDS = {
@@ -49,5 +50,5 @@ def test_four_workers_together_admit_exactly_the_limit(server):
                     admitted[response.url.path] += response.status_code == 200
                 time.sleep(0.05)
         finally:
-            process.terminate()
+            terminate(process)
     assert admitted == dict.fromkeys(PATHS, 5)
