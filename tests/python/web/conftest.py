@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 from sites import FastAPISite, FlaskSite
 
@@ -15,3 +18,7 @@ def site(make_site):
 @pytest.fixture(autouse=True)
 def own_store_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("TIDEGATE_SHM_DIR", str(tmp_path))
+    yield
+    if os.name == "nt":
+        # There a store takes 256 MiB of disk until its app, which is a cycle, is collected.
+        gc.collect()
