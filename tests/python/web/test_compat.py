@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import socket
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,8 +45,10 @@ def test_strategy_picks_the_algorithm_of_bare_rates(make_site, strategy, kind):
         ({"in_memory_fallback": ["1/minute"]}, 2),
     ],
 )
-def test_the_switches_for_a_failed_store(make_site, settings, admitted, tmp_path):
-    site = make_site(storage_uri=f"redis+unix://{tmp_path}/none", clock=None, **settings)
+def test_the_switches_for_a_failed_store(make_site, settings, admitted):
+    with socket.create_server(("127.0.0.1", 0)) as stopped:
+        uri = f"redis://127.0.0.1:{stopped.getsockname()[1]}"
+    site = make_site(storage_uri=uri, clock=None, **settings)
     site.limited("2/minute")
     assert site.admitted(4) == admitted
 
