@@ -144,17 +144,14 @@ def test_mock_can_patch_enabled_and_put_it_back(make_site, enabled):
 
 
 def test_a_key_func_can_read_a_websockets_method():
-    site = slowapi_site(False)
-    site.limiter = site.module.Limiter(
-        lambda request: request.method, app=site.app, default_limits=["1/hour"]
-    )
+    site = FastAPISite(lambda request: request.method, default_limits=["1/hour"])
 
     @site.app.websocket("/")
     async def accept(socket: WebSocket):
         await socket.accept()
 
     accepted, refused = (converse(site.app, "/")[0] for _ in range(2))
-    assert (accepted["type"], refused["status"]) == ("websocket.accept", 429)
+    assert (accepted["type"], refused["code"]) == ("websocket.accept", 1008)
 
 
 def test_slowapis_handler_names_a_ban():
