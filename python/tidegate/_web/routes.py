@@ -284,7 +284,7 @@ def _limits_of(
     for marks, base, is_group in levels:
         own = [mark for mark in marks if mark.owner is owner]
         level = [names.bind(state, mark, base) for mark in own if mark.rule]
-        level = [it for it in level if it.rule.methods is None or method in it.rule.methods]
+        level = [it for it in level if it.rule.applies_to(method)]
         if not exempt:
             level = [it for it in level if not replaced or _is_never_replaced(it.rule, is_group)]
             limits += level
@@ -324,5 +324,5 @@ def bind_helper(
     # One function may have several guards. Each numbers them from the innermost, so all agree.
     for each in (*reversed(guard.inner), guard):
         limits = [bind(mark) for mark in each.marks]
-    limits = [it for it in limits if it.rule.methods is None or method in it.rule.methods]
+    limits = [it for it in limits if it.rule.applies_to(method)]
     return [it for it in limits if it.state.enabled]

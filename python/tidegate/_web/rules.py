@@ -135,6 +135,9 @@ class Rule:
     def replaces_outer_limits(self) -> bool:
         return self.override_defaults and self.block and not (self.dry_run or self.is_concurrency)
 
+    def applies_to(self, method: str) -> bool:
+        return self.methods is None or method in self.methods
+
     def fits(self, served: frozenset[str] | None) -> bool:
         """Whether it can apply to a route that serves these methods. None stands for all."""
         if self.methods is None or served is None:

@@ -19,7 +19,7 @@ from tidegate._web.results import Refusal
 from tidegate._web.routes import APPLICATION, HITS, Names, Route
 
 _REPLACEMENTS = {
-    "auto_check": "use enabled=False",
+    "auto_check": "remove it or, to turn every limit off, use enabled=False",
     "config_filename": "pass the file's values as arguments",
     "retry_after": "Retry-After is in seconds; for a date, set it in an exception handler",
 }
@@ -95,7 +95,7 @@ class Limiter(CompatLimiter[Starlette]):
         method = Route(label).plan_method(request.scope.get("method", "GET"))
         names, where = Names(method), "a limit that _check_request_limit decides"
         limits = [names.bind(state, Mark(self, rule, where), name) for rule, name in named]
-        limits = [it for it in limits if it.rule.methods is None or method in it.rule.methods]
+        limits = [it for it in limits if it.rule.applies_to(method)]
 
         context = new_context(StarletteContext, self._site_of(request.app), request.scope)
         context.sees_response = False
