@@ -16,6 +16,7 @@ from test_compat import slowapi_site
 from test_fastapi import converse
 from test_flask import configured
 from tidegate import TokenBucket
+from tidegate.fastapi import _rate_limit_exceeded_handler
 from werkzeug.local import LocalProxy
 
 HITS = """
@@ -152,6 +153,20 @@ def test_a_key_func_can_read_a_websockets_method():
 
     accepted, refused = (converse(site.app, "/")[0] for _ in range(2))
     assert (accepted["type"], refused["code"]) == ("websocket.accept", 1008)
+
+
+@pytest.mark.parametrize("handler", [_rate_limit_exceeded_handler, lambda it, _: it.method])
+def test_a_refused_websocket_is_answered_without_a_handler_for_slowapi(handler):
+    site = slowapi_site(True, default_limits=["0/hour"])
+    site.app.add_exception_handler(tidegate.fastapi.RateLimitExceeded, handler)
+
+    @site.app.websocket("/")
+    async def accept(socket: WebSocket):
+        await socket.accept()
+
+    denial, _ = converse(site.app, "/", extensions={"websocket.http.response": {}})
+    assert denial["status"] == 429
+    assert [it["code"] for it in converse(site.app, "/")] == [1008]
 
 
 def test_slowapis_handler_names_a_ban():

@@ -408,7 +408,13 @@ class RouteHook:
     async def _serve_after(
         self, pending: Pending, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        await pending
+        try:
+            await pending
+        except RateLimitExceeded as refusal:
+            # A handler that was written for slowapi expects a request, which this is not.
+            if scope["type"] == "websocket" and scope[CONTEXT].site.is_like_slowapi:
+                return await send_refusal(scope, send, refusal)
+            raise
         await self._serve(scope, receive, send)
 
 
